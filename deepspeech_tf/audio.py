@@ -1,0 +1,145 @@
+"""Audio files -> mono float32 samples at the model's rate. The format is recognised by content."""
+
+import contextlib
+import io
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import soundfile
+import soxr
+
+from deepspeech_tf.errors import UserError
+
+# DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
+TRAINING_SCALE = np.float32(32768 / 32767)
+MAX_CLIP_S = 600
+_BLOCK_S = 10
+_MIN_RATE, _MAX_RATE = 1000, 768_000
+_OTHER_CONTENT = {
+    b"<": "it is a web page, not audio: download it again",
+    b"version https://git-lfs": "it is a Git LFS pointer, not audio: run git lfs pull",
+    b"PK\x03\x04": "it is a zip archive, not audio: unpack it",
+    b"\x1a\x45\xdf\xa3": "it is WebM or Matroska: convert it to WAV or FLAC, with ffmpeg for one",
+}
+
+
+class AudioError(UserError):
+    """Audio that cannot be used. `kind` is "missing", "empty", "broken" or "too long"."""
+
+    def __init__(self, name: str, kind: str, cause: str) -> None:
+        super().__init__(f"{name}: {cause}.")
+        self.kind = kind
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Clip:
+    samples: np.ndarray  # float32 [samples], at the rate that was asked for
+    file_rate: int
+    file_channels: int
+
+
+def _unreadable(head: bytes, error: Exception) -> str:
+    for start, cause in _OTHER_CONTENT.items():
+        if head.lstrip().startswith(start):
+            return cause
+    if head[4:8] == b"ftyp":
+        return "it is MP4 or M4A: convert it to WAV or FLAC, with ffmpeg for one"
+    reason = str(getattr(error, "error_string", error)).rstrip(".")
+    return f"it is not readable WAV, FLAC, MP3, Vorbis or Opus ({reason})"
+
+
+def _repaired_wav(file: BinaryIO, name: str, size: int) -> BinaryIO:
+    """libsndfile reads a cut WAV as if it were whole, and one with no length as empty. Catch both."""
+    position = 12
+    while position + 8 <= size:
+        file.seek(position)
+        chunk, length = struct.unpack("<4sI", file.read(8))
+        position += 8
+        if chunk == b"data":
+            present = size - position
+            if length == 0 and present:  # recorded through a pipe, so the length was never filled in
+                file.seek(0)
+                content = bytearray(file.read())
+                struct.pack_into("<I", content, position - 4, min(present, 0xFFFFFFFF))
+                struct.pack_into("<I", content, 4, min(size - 8, 0xFFFFFFFF))
+                return io.BytesIO(content)
+            if present + 1 < length < 0x7FFF0000:  # from there up, streaming tools mean "unknown"
+                cause = f"it is cut short, with {present:,} of the {length:,} bytes that its header promises"
+                raise AudioError(name, "broken", cause)
+            break
+        position += length + length % 2
+    return file
+
+
+@contextlib.contextmanager
+def _opened(source: str | Path | bytes, name: str) -> Iterator[soundfile.SoundFile]:
+    try:
+        file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise AudioError(name, "missing", "there is no such file") from None
+    except OSError as error:
+        raise AudioError(name, "broken", f"it cannot be opened ({error.strerror})") from None
+    with file:
+        content = file if file.seekable() else io.BytesIO(file.read())
+        head = content.read(64)
+        if not head:
+            raise AudioError(name, "empty", "the file is empty")
+        if head.startswith(b"RIFF"):
+            content = _repaired_wav(content, name, content.seek(0, os.SEEK_END))
+        content.seek(0)
+        try:
+            # A descriptor lets libsndfile read without calling back into Python, and hides the extension.
+            target: int | BinaryIO = content
+            if not isinstance(content, io.BytesIO):
+                target = os.dup(content.fileno())
+                os.lseek(target, 0, os.SEEK_SET)
+            with soundfile.SoundFile(target) as sound:
+                if not _MIN_RATE <= sound.samplerate <= _MAX_RATE:
+                    raise AudioError(name, "broken", f"its header gives a rate of {sound.samplerate} Hz")
+                yield sound
+        except soundfile.SoundFileError as error:
+            raise AudioError(name, "broken", _unreadable(head, error)) from None
+
+
+def _blocks(sound: soundfile.SoundFile, name: str, rate: int) -> Iterator[np.ndarray]:
+    resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
+    block_frames = max(1, _BLOCK_S * min(sound.samplerate, 48000) // sound.channels)
+    total = 0
+    while len(block := sound.read(block_frames, dtype="float32", always_2d=True)):
+        total += len(block)
+        mono = block.mean(axis=1) * TRAINING_SCALE
+        if not np.isfinite(mono).all():
+            raise AudioError(name, "broken", "it holds samples that are not numbers")
+        yield resampler.resample_chunk(mono) if resampler else mono
+    if not total:
+        raise AudioError(name, "empty", "it holds no samples")
+    # An MP3's length can be an estimate, so only a large shortfall proves anything.
+    if total < sound.frames * (0.8 if sound.format == "MP3" else 1) and sound.frames < 2**62:
+        raise AudioError(name, "broken", f"it is cut short, with {total:,} of {sound.frames:,} samples")
+    if resampler:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def stream_audio(path: str | Path, rate: int) -> Iterator[np.ndarray]:
+    """A file of any length, a few seconds at a time."""
+    with _opened(path, str(path)) as sound:
+        yield from _blocks(sound, str(path), rate)
+
+
+def read_audio(source: str | Path | bytes, rate: int, name: str | None = None) -> Clip:
+    """A whole clip, from a path or from the bytes of a file. `name` is for messages."""
+    name = name or str(source)
+    with _opened(source, name) as sound:
+        blocks, length = [], 0
+        for block in _blocks(sound, name, rate):
+            blocks.append(block)
+            length += len(block)
+            if length > MAX_CLIP_S * rate:
+                raise AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into sentences")
+        return Clip(np.concatenate(blocks), sound.samplerate, sound.channels)

@@ -1,0 +1,1 @@
+"""Stored models: our own checkpoints, and the other kinds that we can start from."""

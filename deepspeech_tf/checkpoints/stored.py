@@ -1,0 +1,44 @@
+"""A trained model in memory, whichever kind of file it came from."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that is needed to build a network and feed it."""
+
+    model: ModelOptions
+    features: FeatureOptions
+    alphabet: Alphabet
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self.model), **dataclasses.asdict(self.features)}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Weights, with as much about them as the file records.
+
+    The weights of DeepSpeech's network, all float32, for width H:
+      layer_{1,2,3,5,6}/kernel [inputs, outputs] and /bias
+      layer_{1,2,3,5}/gamma and /beta [H], with layer norm
+      lstm/kernel and lstm/recurrent_kernel [H, 4H], lstm/bias [4H], in Keras's gate order i, f, c, o
+    """
+
+    description: str  # the file, and what kind it is
+    weights: Mapping[str, np.ndarray]
+    settings: Mapping[str, Any]  # the model and feature options that the file determines, by name
+    alphabet: Alphabet | None  # None if the file stores none
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.weights["layer_6/bias"])

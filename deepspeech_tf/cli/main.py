@@ -1,0 +1,54 @@
+"""`deepspeech-tf NAME ...`, and the scripts in bin/."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from deepspeech_tf import __version__
+from deepspeech_tf.cli.run import Command
+from deepspeech_tf.errors import nearest
+
+COMMANDS = (
+    "train",
+    "evaluate",
+    "transcribe",
+    "export",
+    "check_data",
+    "import_cv2",
+    "import_librivox",
+    "build_scorer",
+    "doctor",
+    "speed",
+    "report",
+)
+
+
+def command(name: str) -> Command:
+    return importlib.import_module(f"deepspeech_tf.cli.{name}").COMMAND
+
+
+def _usage() -> str:
+    rows = [f"  {name:<16} {command(name).summary.splitlines()[0]}" for name in COMMANDS]
+    return "\n".join(["Usage: deepspeech-tf COMMAND [flags]", "", *rows, "", "Each has its own --help."])
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    name, *rest = list(sys.argv[1:] if words is None else words) or [""]
+    # NumPy only does small products here, and its idle threads would spin against TensorFlow's.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # transcripts are in any script
+    if name in COMMANDS:
+        return command(name).run(rest)
+    if name in ("--help", "-h", "help", "--version"):
+        print(f"deepspeech-tf {__version__}" if name == "--version" else _usage())
+        return 0
+    if name:
+        guess = nearest(name.removesuffix(".py"), COMMANDS)
+        print(
+            f'Error: "{name}" is not a command.', f"Did you mean {guess}?" if guess else "", file=sys.stderr
+        )
+    print(_usage(), file=sys.stderr)
+    return 2

@@ -1,0 +1,102 @@
+"""What every command shares: help, options, notices and exit codes."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from deepspeech_tf import __version__, console
+from deepspeech_tf.cli import flags
+from deepspeech_tf.config import reference
+from deepspeech_tf.config.load import Config, build_section, read_yaml
+from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.config.schema import GeneralOptions
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What the user gave a command: checked option values, and arguments."""
+
+    given: dict[str, Any]
+    arguments: list[str]
+
+    def section(self, section: type[S]) -> S:
+        return build_section(section, self.given)
+
+    def config(self) -> Config:
+        return Config.from_checked(self.given)
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    sections: Sequence[type]
+    action: Callable[[Invocation], int | None]  # may return an exit code
+    arguments: str = ""  # as shown in the usage line; empty if it takes none
+    takes_train_flags: bool = False  # so that one set of flags, or one YAML file, serves several commands
+
+    @property
+    def all_sections(self) -> list[type]:
+        return list(dict.fromkeys([*self.sections, GeneralOptions]))
+
+    def help(self) -> str:
+        usage = f"Usage: deepspeech-tf {self.name} [flags] {self.arguments}".rstrip()
+        return f"{usage}\n\n{self.summary}\n{reference.help_text(self.all_sections)}"
+
+    def parse(self, words: Sequence[str]) -> Invocation:
+        own = options_by_name(self.all_sections)
+        known = {**options_by_name(Config.sections().values() if self.takes_train_flags else ()), **own}
+        typed, arguments = flags.parse(words, known, bool(self.arguments))
+        given = {**(read_yaml(typed["config"], known) if typed.get("config") else {}), **typed}
+        general = build_section(GeneralOptions, given)
+        console.configure(general.log_level, general.show_progressbar)
+        for name in given:
+            if known[name].no_effect:
+                log.warning("--%s has no effect here: %s", name, known[name].help)
+        unused = [
+            f"--{name}"
+            for name, value in given.items()
+            if name not in own
+            and not known[name].no_effect
+            and (name in typed or value != known[name].default)
+        ]
+        if unused:
+            log.warning("No effect on %s, which has no use for them: %s.", self.name, ", ".join(unused))
+        return Invocation({name: value for name, value in given.items() if name in own}, arguments)
+
+    def run(self, words: Sequence[str]) -> int:
+        """Exit codes: 0 done, 2 the user can fix it. A bug keeps its traceback, and Python's code 1."""
+        console.configure(log_level=1)
+        try:
+            if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(words):
+                print(self.help(), flush=True)
+                return 0
+            if "--version" in words:
+                print(f"deepspeech-tf {__version__}")
+                return 0
+            code = self.action(self.parse(words)) or 0
+            sys.stdout.flush()
+            return code
+        except UserError as error:
+            log.error("%s", error)
+            return 2
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except OSError as error:
+            log.error("%s", explain_os_error(error))
+            return 2
+        except (KeyboardInterrupt, Interrupted) as stop:
+            # End by the signal itself, so that a calling shell loop or scheduler sees what happened.
+            number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
+            log.warning("%s", str(stop) or "Interrupted.")
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            return 1

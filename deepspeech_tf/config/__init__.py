@@ -1,0 +1,1 @@
+"""Options: their one definition, and reading them from YAML and flags."""

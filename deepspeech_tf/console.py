@@ -1,0 +1,92 @@
+"""Notices and progress bars. All go to standard error, which leaves standard output to results."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+log = logging.getLogger("deepspeech_tf")
+
+PLAIN_LINE_INTERVAL_S = 15.0
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
+_bars_wanted = True
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        # A closed log pipe must not end a run that has taken days.
+        with contextlib.suppress(OSError):
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def configure(log_level: int, show_progressbar: bool = True) -> None:
+    """Print notices from DeepSpeech's level (0 debug to 3 error) upwards."""
+    global _bars_wanted
+    _bars_wanted = show_progressbar
+    log.handlers = [_Handler()]
+    log.propagate = False
+    log.setLevel(_LEVELS[log_level])
+
+
+def bars_shown() -> bool:
+    return _bars_wanted and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+
+
+def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "clips") -> Iterator[T]:
+    """Yield `items`, with a bar on a terminal and an occasional plain line elsewhere."""
+    if bars_shown():
+        yield from tqdm(items, title, total, leave=False, unit=f" {unit}", delay=0.5, dynamic_ncols=True)
+        return
+    last_line = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last_line > PLAIN_LINE_INTERVAL_S:
+            last_line = time.monotonic()
+            log.info("%s: %s%s %s", title, f"{done:,}", f" of {total:,}" if total else "", unit)
+        yield item
+
+
+@contextlib.contextmanager
+def native_noise_hidden() -> Iterator[None]:
+    """Hide what compiled libraries write to standard error, unless the log level is debug.
+
+    It acts on the whole process, so our own notices must not be given inside it.
+    """
+    if log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+def duration(seconds: float) -> str:
+    """A time span in the unit that a person would use."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 2 * 86400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.1f} days"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,44 @@
+"""What every decoder offers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from deepspeech_tf.alphabet import Alphabet
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A label sequence, with the frame at which each label was emitted."""
+
+    labels: tuple[int, ...]
+    frames: tuple[int, ...]
+
+
+class Search(ABC):
+    """The decoding of one recording, fed a piece at a time. How it is cut up changes nothing."""
+
+    @abstractmethod
+    def feed(self, logits: np.ndarray) -> None:
+        """logits [frames, classes], before softmax, with the blank last."""
+
+    @abstractmethod
+    def best(self) -> Hypothesis:
+        """The result if the recording ended here. Feeding may go on afterwards."""
+
+
+class Decoder(ABC):
+    alphabet: Alphabet
+    description: str  # such as "greedy decoding"
+
+    @abstractmethod
+    def start(self) -> Search: ...
+
+    def text(self, hypothesis: Hypothesis) -> str:
+        return " ".join(self.alphabet.decode(hypothesis.labels).split())
+
+    def decode(self, logits: np.ndarray) -> str:
+        search = self.start()
+        search.feed(logits)
+        return self.text(search.best())

@@ -1,0 +1,1 @@
+"""Lists of clips with their transcripts: reading, writing and checking them."""
