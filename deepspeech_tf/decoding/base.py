@@ -1,6 +1,8 @@
 """What every decoder offers."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +36,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def start(self) -> Search: ...
+
+    def unknown_words(self, transcripts: Iterable[str]) -> Counter[str]:
+        """The words of `transcripts` that this decoder can never write, with how often each occurs."""
+        return Counter()
 
     def text(self, hypothesis: Hypothesis) -> str:
         return " ".join(self.alphabet.decode(hypothesis.labels).split())
