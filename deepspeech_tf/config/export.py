@@ -1,0 +1,49 @@
+"""The options of export, under the names that DeepSpeech and Coqui STT gave them."""
+
+from dataclasses import dataclass
+
+from deepspeech_tf.config.option import option
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """Export"""
+
+    export_dir: str = option(
+        "", "Write a .tflite, a SavedModel and a model card into this folder.", path=True
+    )
+    export_tflite: bool = option(True, "Write the streaming .tflite, for DeepSpeech's and Coqui's clients.")
+    export_savedmodel: bool = option(True, "Write the SavedModel, for TensorFlow and TensorFlow Serving.")
+    export_quantize: bool = option(
+        True, "Store the .tflite's weights as int8. False: float32, 4 times larger."
+    )
+    export_zip: bool = option(
+        False, "Also pack the .tflite, the model card and --scorer_path into <export_dir>.zip."
+    )
+    export_file_name: str = option("output_graph", "Name of the exported model, without an extension.")
+    remove_export: bool = option(
+        False, "Overwrite files that have the export's names even if deepspeech-tf did not write them."
+    )
+    n_steps: int = option(
+        16,
+        "Frames that the .tflite takes in one call. More are faster but add delay.",
+        minimum=1,
+        maximum=512,
+    )
+    export_beam_width: int = option(500, "Beam width that clients use unless told otherwise.", minimum=1)
+    export_batch_size: int = option(
+        1, "clients feed the .tflite one stream, and the SavedModel takes any batch size.", no_effect=True
+    )
+    export_author_id: str = option("author", "Model card: the author. Part of the card's file name.")
+    export_model_name: str = option("model", "Model card: the model's name. Part of the file name.")
+    export_model_version: str = option("0.0.1", "Model card: the model's version. Part of the file name.")
+    export_contact_info: str = option("", "Model card: how to reach the author.")
+    export_license: str = option("", "Model card: the licence, as an SPDX identifier.")
+    export_language: str = option("", "Model card and .tflite: the language, as a tag such as de-Latn-DE.")
+    export_min_ds_version: str = option(
+        "", "Model card: the oldest client that fits.", aliases=("export_min_stt_version",)
+    )
+    export_max_ds_version: str = option(
+        "", "Model card: the newest client that fits.", aliases=("export_max_stt_version",)
+    )
+    export_description: str = option("", "Model card: free text, in Markdown.")
