@@ -16,6 +16,7 @@ class Hypothesis:
 
     labels: tuple[int, ...]
     frames: tuple[int, ...]
+    score: float | None = None  # of beam search: what DeepSpeech calls the confidence
 
 
 class Search(ABC):

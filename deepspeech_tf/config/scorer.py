@@ -1,0 +1,37 @@
+"""The options of build_scorer, named as in DeepSpeech's generate_lm.py and generate_scorer_package."""
+
+from dataclasses import dataclass
+
+from deepspeech_tf.config.option import option
+
+# Those of DeepSpeech 0.9's English scorer, to two decimals.
+DEFAULT_ALPHA, DEFAULT_BETA = 0.93, 1.18
+LARGE_TEXT_WORDS = 1_000_000
+
+
+@dataclass(frozen=True)
+class ScorerOptions:
+    """Scorer"""
+
+    text: tuple[str, ...] = option(
+        (),
+        "Text files with one sentence a line, plain or gzipped, or CSVs of clips.",
+        path=True,
+        aliases=("input_txt",),
+    )
+    arpa: str = option("", "An ARPA model to package, in place of --text.", path=True)
+    output: str = option("", "The .scorer file to write.", path=True, aliases=("package",))
+    arpa_order: int = option(5, "Length of the longest word sequences.", minimum=2, maximum=6)
+    top_k: int = option(500_000, "Keep only this many words, the most frequent.", minimum=1)
+    prune_count: int | None = option(
+        None,
+        "Leave out sequences of 3 or more words that occur at most this often. "
+        f"Default: 1 for a text of over {LARGE_TEXT_WORDS:,} words, else 0.",
+        minimum=0,
+    )
+    default_alpha: float = option(
+        DEFAULT_ALPHA, "Weight of the language model, stored in the scorer.", minimum=0, aliases=("lm_alpha",)
+    )
+    default_beta: float = option(
+        DEFAULT_BETA, "Bonus for each word, stored in the scorer.", aliases=("lm_beta",)
+    )

@@ -1,0 +1,364 @@
+"""The inner loops of beam search, which Numba compiles on first use and keeps on disk.
+
+They share one file because Numba renews what it keeps only when a function's own file changes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from deepspeech_tf.lm.ngrams import MAX_ORDER
+
+UNKNOWN_LOG_PROB = -1000.0  # DeepSpeech's, for a word that the model lacks
+
+# A label sequence in the beam. Scores are natural logarithms, and include the language model's.
+PREFIX = np.dtype(
+    [
+        ("score", np.float64),
+        ("blank_score", np.float64),  # the part of `score` from paths that end with a blank
+        ("label_score", np.float64),  # and from those that end with `label`
+        ("bonus", np.float64),  # what the language model added for `label`
+        ("next_bonus", np.float64),  # what it would add for `next_word`; kept since look-ups are slow
+        ("key", np.int64),  # a hash of the labels
+        ("parent_key", np.int64),  # and of all but the last
+        ("label", np.int32),
+        ("state", np.int32),  # in the lexicon
+        ("step", np.int32),  # the index of its last STEP
+        ("next_word", np.int32),
+        ("context", np.int32, MAX_ORDER - 1),  # the last words, latest first; -1 where there are no more
+    ],
+    align=True,
+)
+# Prefixes share their history as a tree of steps. A step comes after its parent; step 0 is the root.
+STEP = np.dtype([("parent", np.int32), ("label", np.int32), ("frame", np.int64)])
+
+
+class LanguageModel(NamedTuple):
+    blocks: np.ndarray  # see KenlmBinary
+    tables: np.ndarray
+    alpha: float
+    beta: float
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    # Without reference counting, which would cost more than the small functions do.
+    options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # there is no folder to keep it in, so each run compiles
+        return numba.njit(function, **options)
+
+
+@_compiled
+def _bits(blocks: np.ndarray, at: int, width: int) -> Any:
+    if width == 0:
+        return 0
+    shift = np.uint64(at & 63)
+    value = blocks[at >> 6] >> shift
+    if (at & 63) + width > 64:
+        value |= blocks[(at >> 6) + 1] << (np.uint64(64) - shift)
+    spare = np.uint64(64 - width)
+    return np.int64(value << spare >> spare)
+
+
+@_compiled
+def _weight(blocks: np.ndarray, at: int, width: int, bins: int) -> Any:
+    value = _bits(blocks, at, width)
+    if bins:
+        value = _bits(blocks, bins + 32 * value, 32)
+    elif width == 31:  # a log probability, stored without its sign
+        value |= 1 << 31
+    return np.float64(np.uint32(value).view(np.float32))
+
+
+@_compiled
+def _first_extension(blocks: np.ndarray, table: Any, entry: int) -> int:
+    low, high = 0, table.high_entries
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if np.int64(blocks[table.high_start + middle]) <= entry:
+            low = middle
+        else:
+            high = middle
+    at = table.start + entry * table.entry_bits + table.next_at
+    return (low << table.next_bits) | _bits(blocks, at, table.next_bits)
+
+
+@_compiled
+def _extend_left(model: LanguageModel, length: int, entry: int, key: int, word: int) -> tuple[Any, Any]:
+    """The n-gram that puts `word` before one of `length` words: its entry or -1, and its hash."""
+    blocks, table = model.blocks, model.tables[length]
+    if table.key_bits == 64:  # hash tables with linear probing, and KenLM's two multipliers
+        hashed = np.uint64(key) * np.uint64(8978948897894561157)
+        hashed ^= np.uint64(word + 1) * np.uint64(17894857484156487943)
+        place = np.int64(hashed % np.uint64(table.entries))
+        for _ in range(table.entries):
+            stored = _bits(blocks, table.start + place * table.entry_bits, table.key_bits)
+            if stored == np.int64(hashed):
+                return place, stored
+            if stored == 0:
+                break
+            place = np.int64((place + 1) % table.entries)
+        return -1, key
+    low = _first_extension(blocks, model.tables[length - 1], entry)
+    # The bound keeps a damaged file from sending a read outside it.
+    high = min(_first_extension(blocks, model.tables[length - 1], entry + 1), table.entries)
+    while low < high:
+        middle = (low + high) >> 1
+        stored = _bits(blocks, table.start + middle * table.entry_bits, table.key_bits)
+        if stored == word:
+            return middle, key
+        if stored < word:
+            low = middle + 1
+        else:
+            high = middle
+    return -1, key
+
+
+@_compiled
+def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
+    """alpha x ln P(word | context) + beta."""
+    if word == 0:
+        return model.alpha * UNKNOWN_LOG_PROB + model.beta
+    order = len(model.tables)
+    matched, entry, key = np.int64(1), np.int64(word), np.int64(word)
+    while matched < order and context[matched - 1] >= 0:
+        longer, key = _extend_left(model, matched, entry, key, context[matched - 1])
+        if longer < 0:
+            break
+        matched, entry = matched + 1, longer
+    table = model.tables[matched - 1]
+    at = table.start + entry * table.entry_bits
+    log_prob = _weight(model.blocks, at + table.prob_at, table.prob_bits, table.prob_bins)
+
+    # Each context that is too long to have been followed by the word charges its back-off weight.
+    entry = key = np.int64(context[0])
+    for length in range(1, order if matched < order else 0):
+        if context[length - 1] < 0:
+            break
+        if length > 1:
+            entry, key = _extend_left(model, length - 1, entry, key, context[length - 1])
+            if entry < 0:
+                break
+        if length >= matched:
+            table = model.tables[length - 1]
+            at = table.start + entry * table.entry_bits
+            log_prob += _weight(model.blocks, at + table.backoff_at, table.backoff_bits, table.backoff_bins)
+    if not math.isfinite(log_prob):
+        return model.alpha * UNKNOWN_LOG_PROB + model.beta
+    return model.alpha * min(log_prob, 0.0) * math.log(10) + model.beta
+
+
+@_compiled
+def _log_add(one: float, other: float) -> float:
+    larger, smaller = max(one, other), min(one, other)
+    return larger + math.log1p(math.exp(smaller - larger)) if smaller > larger - 30 else larger
+
+
+@_compiled
+def _child_key(key: int, label: int) -> Any:
+    mixed = (np.uint64(key) + np.uint64(label + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    return np.int64(mixed ^ (mixed >> np.uint64(29)))
+
+
+@_compiled
+def _slot(slots: np.ndarray, beam: np.ndarray, key: int) -> int:
+    """Where in the hash table `slots` the prefix with this key is, or would go."""
+    slot = key & (len(slots) - 1)
+    while slots[slot] >= 0 and beam[slots[slot]].key != key:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@_compiled
+def _offer(heap: np.ndarray, size: int, score: float, bonus: float, source: int, arc: int) -> int:
+    """Put a candidate in a heap with the worst on top, which it replaces if the heap is full."""
+    if size < len(heap):
+        place = size
+        size += 1
+        while place and heap[(place - 1) >> 1].score > score:
+            heap[place] = heap[(place - 1) >> 1]
+            place = (place - 1) >> 1
+    else:
+        place = 0
+        while 2 * place + 1 < size:
+            child = 2 * place + 1
+            if child + 1 < size and heap[child + 1].score < heap[child].score:
+                child += 1
+            if heap[child].score >= score:
+                break
+            heap[place] = heap[child]
+            place = child
+    candidate = heap[place]
+    candidate.score, candidate.bonus, candidate.source, candidate.arc = score, bonus, source, arc
+    return size
+
+
+class Workspace(NamedTuple):
+    """Room for one frame's work. Nothing in it outlasts the frame."""
+
+    stayed: np.ndarray  # each prefix after the frame, if it gains no label
+    heap: np.ndarray  # the best candidates: a prefix, and the arc that it takes or -1
+    slots: np.ndarray
+
+    @classmethod
+    def of(cls, width: int) -> "Workspace":
+        candidate = [("score", np.float64), ("bonus", np.float64), ("source", np.int32), ("arc", np.int32)]
+        slots = np.empty(4 << width.bit_length(), np.int32)
+        return cls(np.empty(2 * width, PREFIX), np.empty(width, candidate), slots)
+
+
+@_compiled
+def _add_step(steps: np.ndarray, index: int, parent: int, label: int, frame: int) -> int:
+    step = steps[index]
+    step.parent, step.label, step.frame = parent, label, frame
+    return index
+
+
+@_compiled
+def advance(
+    log_probs: np.ndarray,
+    first_frame: int,
+    beam: np.ndarray,
+    size: int,
+    steps: np.ndarray,
+    used: int,
+    first_arcs: np.ndarray,
+    arcs: np.ndarray,
+    model: LanguageModel,
+    work: Workspace,
+) -> tuple[int, int]:
+    """Take `beam[:size]` through log_probs [frames, classes]. Returns the new `size` and `used`.
+
+    `steps[:used]` is the history, and needs room for two more steps per frame and place in the beam.
+    """
+    heap, slots, width = work.heap, work.slots, len(beam)
+    most_bonus = max(model.beta, 0.0)
+    for row in range(len(log_probs)):
+        frame, blank = first_frame + row, log_probs.shape[1] - 1
+        likeliest = -math.inf
+        for label in range(blank):
+            likeliest = max(likeliest, log_probs[row, label])
+        for slot in range(len(slots)):
+            slots[slot] = -1
+        for index in range(size):
+            slots[_slot(slots, beam, beam[index].key)] = index
+
+        # A prefix stays by a blank or by repeating its label, and is reached again from its parent.
+        chosen = np.int64(0)
+        for index in range(size):
+            work.stayed[index] = beam[index]
+            old, new = beam[index], work.stayed[index]
+            new.blank_score = old.score + log_probs[row, blank]
+            if old.label >= 0:
+                new.label_score = old.label_score + log_probs[row, old.label]
+                source = slots[_slot(slots, beam, old.parent_key)]
+                if source >= 0:
+                    parent = beam[source]
+                    arriving = parent.blank_score if parent.label == old.label else parent.score
+                    arriving += log_probs[row, old.label] + old.bonus
+                    if arriving > max(new.blank_score, new.label_score):  # the label is likelier to be here
+                        new.step = _add_step(steps, used, parent.step, old.label, frame)
+                        used += 1
+                    new.label_score = _log_add(new.label_score, arriving)
+            new.score = _log_add(new.blank_score, new.label_score)
+            chosen = _offer(heap, chosen, new.score, 0.0, index, np.int64(-1))
+
+        # New prefixes. Those that cannot enter the beam are dropped before the language model is asked.
+        worst = heap[0].score if chosen == width else -math.inf
+        for index in range(size - 1, -1, -1):  # a heap's better half is at its end
+            old = beam[index]
+            if old.score + likeliest + most_bonus <= worst:
+                continue
+            for number in range(first_arcs[old.state], first_arcs[old.state + 1]):
+                arc = arcs[number]
+                score = (old.blank_score if arc.label == old.label else old.score) + log_probs[row, arc.label]
+                bonus = model.beta if arc.word >= 0 else 0.0
+                if score + bonus <= worst or slots[_slot(slots, beam, _child_key(old.key, arc.label))] >= 0:
+                    continue
+                if arc.word >= 0:
+                    stayed = work.stayed[index]
+                    if stayed.next_word != arc.word:
+                        stayed.next_word, stayed.next_bonus = (
+                            arc.word,
+                            word_bonus(model, old.context, arc.word),
+                        )
+                    bonus = stayed.next_bonus
+                if score + bonus > worst:
+                    chosen = _offer(heap, chosen, score + bonus, bonus, index, np.int64(number))
+                    worst = heap[0].score if chosen == width else -math.inf
+
+        for index in range(chosen):
+            candidate = heap[index]
+            work.stayed[width + index] = work.stayed[candidate.source]
+            if candidate.arc >= 0:
+                new, arc = work.stayed[width + index], arcs[candidate.arc]
+                new.score = new.label_score = candidate.score
+                new.blank_score, new.bonus, new.next_word = -math.inf, candidate.bonus, -1
+                new.parent_key, new.key = new.key, _child_key(new.key, arc.label)
+                new.label, new.state = arc.label, arc.target
+                new.step = _add_step(steps, used, beam[candidate.source].step, arc.label, frame)
+                used += 1
+                if arc.word >= 0:
+                    for place in range(len(new.context) - 1, 0, -1):
+                        new.context[place] = new.context[place - 1]
+                    new.context[0] = arc.word
+        size = chosen
+        for index in range(size):
+            beam[index] = work.stayed[width + index]
+    return size, used
+
+
+@_compiled
+def best_ending(
+    beam: np.ndarray, first_arcs: np.ndarray, arcs: np.ndarray, model: LanguageModel, space: int
+) -> tuple[int, float]:
+    """The index and score of the best prefix, once each unfinished word is scored as it stands."""
+    best, best_score = 0, -math.inf
+    for index in range(len(beam)):
+        prefix = beam[index]
+        score = prefix.score
+        if prefix.state:
+            word = np.int32(0)
+            for number in range(first_arcs[prefix.state], first_arcs[prefix.state + 1]):
+                if arcs[number].label == space and arcs[number].word > 0:
+                    word = arcs[number].word
+            score += word_bonus(model, prefix.context, word)
+        if score > best_score:
+            best, best_score = index, score
+    return best, best_score
+
+
+@_compiled
+def keep_descendants(steps: np.ndarray, root: int, beam: np.ndarray, marks: np.ndarray) -> tuple[int, int]:
+    """Make step `root` the root, drop the prefixes that do not pass through it, and drop unused steps.
+
+    `marks` is a zero for each step. Returns how many prefixes and steps are left, at the arrays' starts.
+    """
+    below, needed = 1, 2
+    marks[root] = below
+    for index in range(root + 1, len(steps)):
+        marks[index] = marks[steps[index].parent]
+    size = 0
+    for index in range(len(beam)):
+        if marks[beam[index].step]:
+            marks[beam[index].step] = needed
+            beam[size] = beam[index]
+            size += 1
+    for index in range(len(steps) - 1, root, -1):
+        if marks[index] == needed:
+            marks[steps[index].parent] = needed
+
+    marks[root], used = 0, 1  # from here on, a needed step's mark becomes its new index
+    for index in range(root + 1, len(steps)):
+        if marks[index] == needed:
+            steps[used] = steps[index]
+            steps[used].parent = marks[steps[used].parent]
+            marks[index] = used
+            used += 1
+    for index in range(size):
+        beam[index].step = marks[beam[index].step]
+    return size, used

@@ -1,0 +1,1 @@
+"""N-gram language models and DeepSpeech's scorer files. No TensorFlow."""
