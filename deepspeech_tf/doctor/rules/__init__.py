@@ -1,0 +1,1 @@
+"""Probe results -> findings. Nothing here touches the machine."""

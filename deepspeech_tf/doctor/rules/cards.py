@@ -1,0 +1,191 @@
+"""Cards that CUDA offers: will each train, and at full speed."""
+
+import os
+from collections.abc import Iterator
+
+from deepspeech_tf.doctor.finding import Finding, Severity, dotted, size
+from deepspeech_tf.doctor.machine import Machine
+from deepspeech_tf.doctor.probes import cuda
+from deepspeech_tf.doctor.probes.cuda import CudaCard
+from deepspeech_tf.doctor.probes.nvml import NvmlCard
+from deepspeech_tf.doctor.rules import fixes, software, visibility
+
+MIN_CORES_VARIABLE = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
+DEFAULT_MIN_CORES = 8
+FIRST_CUDNN_WITHOUT_PASCAL = (9, 11)
+TURING = (7, 5)
+VOLTA = (7, 0)
+NO_ROOM_BYTES = 400 * 2**20  # a CUDA context with cuDNN and cuBLAS needs about this much
+HELD_SHARE = 0.15  # a desktop's few hundred MiB matter on a 3 GB card, and not on an 8 GB one
+SMALL_SHARED_MEMORY_BYTES = 256 * 2**20
+
+_SLOW_SETTINGS = {
+    "CUDA_LAUNCH_BLOCKING": "makes the CPU wait for every GPU operation",
+    "CUDA_CACHE_DISABLE": "makes every start compile its kernels again",
+    "CUDA_FORCE_PTX_JIT": "makes the driver compile kernels that TensorFlow already has",
+}
+
+
+def min_cores(machine: Machine) -> int:
+    """TensorFlow skips cards with fewer multiprocessors than this."""
+    chosen = machine.host.variables.get(MIN_CORES_VARIABLE, "").strip()
+    if chosen.isdecimal():
+        return int(chosen)
+    return min(DEFAULT_MIN_CORES, max(card.multiprocessors for card in machine.cuda.cards))
+
+
+def findings(machine: Machine) -> list[Finding]:
+    """A fault is an error on the card that training takes first, and a warning on any other."""
+    cards, needed = machine.cuda.cards, min_cores(machine)
+    used = [card for card in cards if card.multiprocessors >= needed]
+    found: list[Finding | None] = []
+    for card in cards:
+        if card not in used:
+            found.append(_skipped(card, needed, "warning" if used else "error"))
+        elif fault := _fault(machine, card, "error" if card is used[0] else "warning"):
+            found.append(fault)
+        else:
+            found += _hindrances(machine, card)
+    found += [visibility.list_cut_short(machine), software.compiler_missing(machine), *_settings(machine)]
+    return [finding for finding in found if finding]
+
+
+def _skipped(card: CudaCard, needed: int, severity: Severity) -> Finding:
+    return Finding(
+        "small-card-skipped",
+        severity,
+        f"TensorFlow skips {card} as too small.",
+        f"It has {card.multiprocessors} multiprocessors, and TensorFlow asks for {needed}.",
+        fixes.steps("To use it anyway:", f"export {MIN_CORES_VARIABLE}={card.multiprocessors}"),
+    )
+
+
+def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | None:
+    """What stops this card from training at all."""
+    oldest, cudnn, state = (
+        min(machine.build.capabilities),
+        machine.libraries.cudnn,
+        machine.nvml.card(card.uuid),
+    )
+    capability = f"Its compute capability is {dotted(card.capability)}"
+    others = [
+        f"GPU-{each.uuid}" for each in machine.cuda.cards if each is not card and each.capability >= oldest
+    ]
+    elsewhere = ""
+    if others:
+        elsewhere = "\n" + fixes.steps("Or leave it out:", f"export CUDA_VISIBLE_DEVICES={','.join(others)}")
+    if card.capability < oldest:
+        evidence = f"{capability}, and TensorFlow is built for {dotted(oldest)} and later."
+        fix = f"Use a GTX 10 card or newer, or train with --device cpu.{elsewhere}"
+        return Finding("card-too-old", severity, f"{card} is too old for this TensorFlow.", evidence, fix)
+    if cudnn and card.capability < TURING and cudnn.version >= FIRST_CUDNN_WITHOUT_PASCAL:
+        return Finding(
+            "cudnn-too-new",
+            severity,
+            f"The installed cuDNN no longer supports {card}, so every LSTM and convolution would fail.",
+            f"{capability}. {cudnn.path} is {dotted(cudnn.version)}, and cuDNN needs 7.5 since 9.11.",
+            software.replace_cudnn(machine.host, cudnn),
+        )
+    if card.compute_mode == cuda.MODE_PROHIBITED:
+        command = f"sudo nvidia-smi --id=GPU-{card.uuid} --compute-mode=DEFAULT"
+        fix = fixes.steps("Allow it:", command) + elsewhere
+        return Finding(
+            "compute-prohibited", severity, f"{card} may not compute.", "Its mode is Prohibited.", fix
+        )
+    if state is None or state.free_bytes is None or _held_by_us(state):
+        return None
+    # The MPS server holds an exclusive card on behalf of all its clients.
+    rivals = [holder for holder in state.holders if not holder.name.startswith("nvidia-cuda-mps")]
+    if card.compute_mode == cuda.MODE_EXCLUSIVE and rivals:
+        cause = f"{card} takes one process at a time, and may be taken."
+        return Finding("card-taken", "warning", cause, memory_use(state), f"Wait for it to end.{elsewhere}")
+    if state.free_bytes < NO_ROOM_BYTES:
+        fix = f"Close those programs, or wait for them.{elsewhere}"
+        return Finding("memory-held", severity, f"Other programs fill {card}.", memory_use(state), fix)
+    return None
+
+
+def _held_by_us(state: NvmlCard) -> int:
+    return sum(holder.used_bytes or 0 for holder in state.holders if holder.pid == os.getpid())
+
+
+def memory_use(state: NvmlCard) -> str:
+    """Free memory, and who holds the rest."""
+    if state.total_bytes is None or state.free_bytes is None:
+        return "Its memory cannot be read."
+    holders = [f"{each}{f' {size(each.used_bytes)}' if each.used_bytes else ''}" for each in state.holders]
+    text = f"{size(state.free_bytes)} of {size(state.total_bytes)} free."
+    if holders:
+        more = f" and {len(holders) - 5} more" if len(holders) > 5 else ""
+        return f"{text} Held by {', '.join(holders[:5])}{more}."
+    if (state.used_bytes or 0) > state.total_bytes * HELD_SHARE:
+        return f"{text} The holders are not visible from here; nvidia-smi on the host lists them."
+    return text
+
+
+def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
+    state, newest = machine.nvml.card(card.uuid), max(machine.build.capabilities)
+    if card.major > newest[0]:
+        yield Finding(
+            "kernels-compiled-at-start",
+            "warning",
+            f"{card} is newer than this TensorFlow, so the first start compiles kernels, for up to 30 minutes.",
+            f"Its compute capability is {dotted(card.capability)}; the newest built in is {dotted(newest)}.",
+            fixes.steps(
+                "Make room to keep them (in a container, also point CUDA_CACHE_PATH at a volume):",
+                "export CUDA_CACHE_MAXSIZE=4294967296",
+            ),
+        )
+    if card.capability < VOLTA:
+        yield Finding(
+            "no-tensor-cores",
+            "info",
+            f"{card} has no tensor cores, so mixed precision will not speed it up.",
+            f"Its compute capability is {dotted(card.capability)}, and tensor cores came with 7.0.",
+            "Train in float32, the default.",
+        )
+    if state is None:
+        return
+    if state.total_bytes and (state.used_bytes or 0) - _held_by_us(state) > state.total_bytes * HELD_SHARE:
+        fix = "Close those programs, or lower --train_batch_size if memory runs out."
+        yield Finding(
+            "memory-held", "warning", f"Other programs hold memory on {card}.", memory_use(state), fix
+        )
+    if state.throttling:
+        heat = f", at {state.temperature_c} °C" if state.temperature_c else ""
+        clocks = f"It runs at {state.clock_mhz} of {state.max_clock_mhz} MHz{heat}."
+        fix = "Check its fans, airflow and power supply."
+        if state.throttling == ("clocks set low",):
+            fix = fixes.steps("Restore its clocks:", "sudo nvidia-smi -rac; sudo nvidia-smi -rgc")
+        cause = f"{card} is slowed down: {', '.join(state.throttling)}."
+        yield Finding("throttled", "warning", cause, clocks if state.clock_mhz else "NVML says so.", fix)
+
+
+def _settings(machine: Machine) -> Iterator[Finding]:
+    host = machine.host
+    for name, effect in _SLOW_SETTINGS.items():
+        if host.variables.get(name) == "1":
+            fix = fixes.steps("Unset it:", f"unset {name}")
+            yield Finding("slow-setting", "warning", f"{name} {effect}.", f"{name}=1.", fix)
+    flags = host.variables.get("TF_XLA_FLAGS", "")
+    if any(f"--tf_xla_auto_jit={level}" in flags for level in ("1", "2", "fusible")):
+        cause = "TF_XLA_FLAGS makes TensorFlow compile again for every new clip length."
+        fix = fixes.steps("Unset it:", "unset TF_XLA_FLAGS")
+        yield Finding("slow-setting", "warning", cause, f"TF_XLA_FLAGS={flags}.", fix)
+    if host.cpu_quota is not None and host.cpu_quota < 2:
+        yield Finding(
+            "cpu-quota",
+            "warning",
+            "A CPU quota may leave the GPU waiting for its input.",
+            f"This process may use {host.cpu_quota:g} CPU cores.",
+            "Raise the limit to 4 or so (Docker: --cpus 4).",
+        )
+    shared = host.shared_memory_bytes
+    if len(machine.cuda.cards) > 1 and shared is not None and shared < SMALL_SHARED_MEMORY_BYTES:
+        yield Finding(
+            "small-shared-memory",
+            "warning",
+            "Shared memory is too small for training on several GPUs.",
+            f"/dev/shm holds {size(shared)}.",
+            "Start the container with --shm-size=1g --ulimit memlock=-1.",
+        )

@@ -1,0 +1,30 @@
+"""The whole chain, given what TensorFlow said. The doctor and the start of training share it."""
+
+from deepspeech_tf.doctor.finding import Finding
+from deepspeech_tf.doctor.machine import Machine
+from deepspeech_tf.doctor.rules import cards, driver, software
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def broken_link(machine: Machine) -> Finding | None:
+    """The first reason, short of TensorFlow's own word, why no GPU can be used."""
+    return (
+        driver.first_broken_link(machine)
+        or software.first_broken_link(machine)
+        or next((finding for finding in cards.findings(machine) if finding.severity == "error"), None)
+    )
+
+
+def why_no_gpu(machine: Machine, tensorflow_log: str = "") -> Finding:
+    return broken_link(machine) or software.unexplained(machine, tensorflow_log)
+
+
+def with_gpus_listed(machine: Machine) -> list[Finding]:
+    """TensorFlow lists GPUs, which overrules any doubt about the driver or about finding the libraries."""
+    if not machine.cuda.cards:
+        cause = "TensorFlow lists a GPU, but its memory, age and libraries could not be checked."
+        return [Finding("cards-unchecked", "warning", cause, str(machine.cuda), "Try deepspeech-tf doctor.")]
+    fault = software.first_broken_link(machine)
+    found = [fault] if fault and fault.id == "cudnn-too-old" else []
+    return sorted(found + cards.findings(machine), key=lambda finding: _SEVERITIES.index(finding.severity))
