@@ -2,14 +2,27 @@
 
 import re
 import unicodedata
+from collections.abc import Container
 
 # Byte-order mark, soft hyphen, word joiner and direction marks: never spoken, and invisible in an editor.
 # The joiners U+200C and U+200D stay, since Persian and Indic spelling need them.
 _INVISIBLE = re.compile("[\ufeff\u00ad\u2060\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]")
-_APOSTROPHES = "'\u2019"
-# Punctuation to Unicode, but spelling inside a word: the apostrophe, Catalan's middle dot, Hebrew's
-# geresh and gershayim, Tibetan's syllable mark.
-_WORD_INTERNAL = _APOSTROPHES + "\u00b7\u05f3\u05f4\u0f0b"
+_JOINERS = "\u200c\u200d"
+# What people type for an apostrophe. The modifier letters U+02BB and U+02BC are letters, and stay.
+_APOSTROPHES = "'\u2019\u2018`\u00b4\u055a"
+_OPENING_QUOTES = _APOSTROPHES + "\u201a\u201b"
+# Punctuation to Unicode, but spelling inside a word: Catalan's middle dot, Hebrew's gershayim, Tibetan's
+# syllable mark.
+_WORD_INTERNAL = "\u00b7\u05f4\u0f0b"
+_GERESH = "\u05f3"  # changes the sound of the Hebrew letter before it, even a word's last
+# Punctuation to Unicode, but read aloud as words. Dropping one would make the transcript wrong.
+_SPOKEN_SIGNS = "%&@#\u00a7\u2030\u066a"
+# Ornament inside a word: Arabic's stretching stroke, variation selectors, and Armenian's stress, ! and ?
+_ORNAMENT = re.compile("[\u0640\ufe00-\ufe0f\U000e0100-\U000e01ef\u055b\u055c\u055e]")
+# Ligatures, positional Arabic forms, and full- and half-width forms: other shapes of ordinary characters.
+_GLYPH_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\uff01-\uffee]+")
+_TYPED_GERSHAYIM = re.compile('(?<=[\u05d0-\u05ea])"(?=[\u05d0-\u05ea]\\b)')
+_DOTLESS_I_LANGUAGES = ("tr", "az", "crh", "gag")
 
 
 def remove_invisible(text: str) -> str:
@@ -34,23 +47,86 @@ def _is_unspaced(character: str) -> bool:
     )
 
 
-def normalize(text: str) -> str:
-    """Lower case without punctuation. Letters, combining marks, digits and symbols stay."""
-    # Python lowers the Turkish dotted capital to two code points.
-    text = clean(text).replace("\u0130", "i").lower()
-    kept = []
+def _spells(character: str) -> bool:
+    return _is_letter(character) and not _is_unspaced(character)
+
+
+def _apostrophes(text: str) -> set[int]:
+    """The positions of the single quotes that are spelling (don't, po', 'n) and not quotation marks."""
+    kept, unclosed = set(), []
+    for match in re.finditer(f"[{_OPENING_QUOTES}]", text):
+        index = match.start()
+        before, after = text[index - 1 : index], text[index + 1 : index + 2]
+        if _spells(before) and _spells(after):
+            kept.add(index)
+        elif after.isalnum() and not before.isalnum():
+            unclosed.append(index)
+            if match[0] in "'\u2019" and _spells(after) and not after.isupper():
+                kept.add(index)
+        elif unclosed:
+            kept.discard(unclosed.pop())
+        elif _spells(before):
+            kept.add(index)
+    return {index for index in kept if text[index] in _APOSTROPHES}
+
+
+def normalize(text: str, language: str = "") -> str:
+    """Lower case without punctuation. Letters, combining marks, digits and symbols stay.
+
+    `language`, a code such as "tr", settles whether I is the capital of i or of the dotless ı.
+    Without it, I is dotless in a text that holds an ı.
+    """
+    text = _GLYPH_FORMS.sub(lambda forms: unicodedata.normalize("NFKC", forms[0]), text)
+    text = _TYPED_GERSHAYIM.sub("\u05f4", clean(_ORNAMENT.sub("", text)))
+    dotless = language.split("-")[0].lower() in _DOTLESS_I_LANGUAGES if language else "\u0131" in text
+    # Python lowers the dotted capital to two code points.
+    text = (text.replace("I", "\u0131") if dotless else text).replace("\u0130", "i")
+    apostrophes = _apostrophes(text)
+    kept: list[str] = []
     for index, character in enumerate(text):
-        if unicodedata.category(character)[0] != "P" and character != "`":
+        category = unicodedata.category(character)
+        if category[0] in "LMN" or character == " ":
             kept.append(character)
             continue
-        before, after = text[index - 1 : index], text[index + 1 : index + 2]
-        if character in _WORD_INTERNAL and _is_letter(before) and _is_letter(after):
-            kept.append("'" if character in _APOSTROPHES else character)
-        elif character in "\u055b\u055c\u055e":  # Armenian writes ! and ? over a word's stressed vowel
-            continue
-        elif not (kept and _is_unspaced(kept[-1])) and not _is_unspaced(after):
+        before, after = kept[-1] if kept else "", text[index + 1 : index + 2]
+        if index in apostrophes:
+            kept.append("'")
+        elif character in _JOINERS:
+            kept += [character] * _is_letter(before)
+        elif (
+            (category[0] != "P" and category != "Cc" and character not in _APOSTROPHES)
+            or character in _SPOKEN_SIGNS
+            or (
+                _spells(before) and (character == _GERESH or (character in _WORD_INTERNAL and _spells(after)))
+            )
+        ):
+            kept.append(character)
+        elif not _is_unspaced(before) and not _is_unspaced(after):
             kept.append(" ")
-    return clean("".join(kept))
+    return clean("".join(kept).lower())
+
+
+def unspelt(text: str) -> list[str]:
+    """The digits and symbols of a normalised text: what is read aloud in words that the text lacks."""
+    return [character for character in dict.fromkeys(text) if _is_unspelt(character)]
+
+
+def _is_unspelt(character: str) -> bool:
+    category = unicodedata.category(character)
+    if category == "Sk":  # beyond Latin-1 these are tone marks
+        return ord(character) < 0x100 or _is_unspaced(character)
+    # U+3007 is the zero of Chinese numerals, and read like any other character.
+    return character in _SPOKEN_SIGNS or (category[0] in "NS" and character != "\u3007")
+
+
+def without_accents(text: str, keep: Container[str] = ()) -> str:
+    """Latin letters lose their accents. In other scripts a mark often makes another letter (й, が)."""
+
+    def bare(letter: re.Match[str]) -> str:
+        base = unicodedata.normalize("NFD", letter[0])[0]
+        return base if letter[0] not in keep and unicodedata.name(base, "").startswith("LATIN") else letter[0]
+
+    return re.sub("[^\u0300-\u036f][\u0300-\u036f]*", bare, text)
 
 
 def describe(character: str) -> str:
