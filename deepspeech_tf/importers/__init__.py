@@ -1,0 +1,1 @@
+"""Published corpora -> CSVs and an alphabet that are ready to train on."""
