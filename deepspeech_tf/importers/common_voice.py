@@ -175,7 +175,8 @@ def import_common_voice(folder: Path, general: ImportOptions, options: CommonVoi
     rest = [row for row in tables.get(_VALIDATED, []) if row.path not in in_a_set]
     usable = screen.usable(listed + _utterances(paths[_VALIDATED], rest, audio_dir, language, screen))
     if not usable:
-        raise output.nothing_usable(str(folder), screen, "If the clips lie elsewhere, pass --audio_dir.")
+        fix = "--audio_dir says where the clips lie, and --help lists the flags that change the other rules."
+        raise output.nothing_usable(str(folder), screen, fix)
 
     sets = (
         _own_split(usable, options, screen)

@@ -44,7 +44,7 @@ def _anchors(speakers: Sequence[str], read_by: Mapping[str, Sequence[str]]) -> l
                     return True
         return False
 
-    seated = []
+    seated: list[str] = []
     for speaker in speakers:
         if len(seated) < len(SETS) and seat(speaker, set()):
             seated.append(speaker)
