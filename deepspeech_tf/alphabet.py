@@ -11,6 +11,8 @@ from deepspeech_tf.config.schema import TextOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 
+FILE_HEADER = "# One label a line, in order. A line of one space is the space."
+
 
 @dataclass(frozen=True)
 class Alphabet:
@@ -79,14 +81,17 @@ class Alphabet:
 
     def to_text(self) -> str:
         lines = ["\\#" if label == "#" else label for label in self.labels]
-        return "\n".join(["# One label a line, in order. A line of one space is the space.", *lines, ""])
+        return "\n".join([FILE_HEADER, *lines, ""])
+
+    def summary(self) -> str:
+        return f"{self.blank} labels: {_listed(self.labels)}"
 
     def difference(self, other: "Alphabet") -> str:
         """How `other` differs from this alphabet, as indented lines."""
         if self.bytes_mode or other.bytes_mode:
             in_bytes, in_letters = (self, other) if self.bytes_mode else (other, self)
             return f"  {in_bytes.origin} is UTF-8 bytes; {in_letters.origin} has {in_letters.blank} labels"
-        lines = [f"  {each.origin}: {each.blank} labels, {_listed(each.labels)}" for each in (self, other)]
+        lines = [f"  {each.origin} has {each.summary()}" for each in (self, other)]
         for one, another in ((self, other), (other, self)):
             if only := [label for label in one.labels if label not in another.labels]:
                 lines.append(f"  only in {one.origin}: {_listed(only)}")

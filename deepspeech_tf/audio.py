@@ -18,8 +18,10 @@ from deepspeech_tf.errors import UserError
 # DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
 TRAINING_SCALE = np.float32(32768 / 32767)
 MAX_CLIP_S = 600
-_BLOCK_S = 10
+BLOCK_S = 10
 _MIN_RATE, _MAX_RATE = 1000, 768_000
+_MAX_CHANNELS = 32
+_LOUDEST_FLOAT = 8.0  # lossy decoders overshoot 1 a little
 _OTHER_CONTENT = {
     b"<": "it is a web page, not audio: download it again",
     b"version https://git-lfs": "it is a Git LFS pointer, not audio: run git lfs pull",
@@ -109,11 +111,11 @@ def _opened(source: str | Path | bytes, name: str) -> Iterator[soundfile.SoundFi
 
 def _blocks(sound: soundfile.SoundFile, name: str, rate: int) -> Iterator[np.ndarray]:
     resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
-    block_frames = max(1, _BLOCK_S * min(sound.samplerate, 48000) // sound.channels)
+    block_frames = max(1, BLOCK_S * min(sound.samplerate, 48000) // sound.channels)
     total = 0
     while len(block := sound.read(block_frames, dtype="float32", always_2d=True)):
         total += len(block)
-        mono = block.mean(axis=1) * TRAINING_SCALE
+        mono = _mono(block)
         if not np.isfinite(mono).all():
             raise AudioError(name, "broken", "it holds samples that are not numbers")
         yield resampler.resample_chunk(mono) if resampler else mono
@@ -143,3 +145,30 @@ def read_audio(source: str | Path | bytes, rate: int, name: str | None = None) -
             if length > MAX_CLIP_S * rate:
                 raise AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into sentences")
         return Clip(np.concatenate(blocks), sound.samplerate, sound.channels)
+
+
+def from_array(chunk: np.ndarray) -> np.ndarray:
+    """int16 or float [samples] or [samples, channels] -> mono float32, scaled as a file would be."""
+    chunk = np.asarray(chunk)
+    if chunk.ndim not in (1, 2) or not (chunk.dtype == np.int16 or chunk.dtype.kind == "f"):
+        raise UserError(
+            f"Audio must be int16 or float, [samples] or [samples, channels], not {chunk.dtype} "
+            f'{list(chunk.shape)}. For raw 16-bit bytes, use numpy.frombuffer(data, "int16").'
+        )
+    if chunk.ndim == 2 and not 0 < chunk.shape[1] <= _MAX_CHANNELS:
+        raise UserError(f"Audio of shape {list(chunk.shape)} is not [samples, channels]. Transpose it.")
+    samples = chunk.astype(np.float32) / (32768 if chunk.dtype == np.int16 else 1)
+    if not (np.abs(samples) <= _LOUDEST_FLOAT).all():
+        raise UserError("Float audio must lie from -1 to 1. Pass 16-bit values as int16, and remove any NaN.")
+    return _mono(samples) if samples.ndim == 2 else samples * TRAINING_SCALE
+
+
+def _mono(block: np.ndarray) -> np.ndarray:
+    return block.mean(axis=1) * TRAINING_SCALE
+
+
+def require_audio(path: str) -> None:
+    """Fail now if the file is missing or not audio. A pipe is left alone, as it can be read only once."""
+    if os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path):
+        with _opened(path, path):
+            pass

@@ -10,6 +10,7 @@ from deepspeech_tf.config.schema import FeatureOptions
 NUM_COEFFICIENTS = 26
 NUM_MEL_CHANNELS = 40
 LOWEST_HZ = 20.0
+CONTEXT_FRAMES = 9  # on each side of the frame that the network reads
 _LOG_FLOOR = 1e-12
 
 

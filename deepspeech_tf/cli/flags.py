@@ -47,9 +47,7 @@ def _define(known: Mapping[str, Option]) -> flags.FlagValues:
     return values
 
 
-def parse(
-    words: Sequence[str], known: Mapping[str, Option], takes_arguments: bool
-) -> tuple[dict[str, Any], list[str]]:
+def parse(words: Sequence[str], known: Mapping[str, Option], takes_arguments: bool) -> tuple[dict[str, Any], list[str]]:
     """The values of the flags that were typed, and the arguments."""
     pairs, arguments = _pair_up(words, known, takes_arguments)
     values = _define(known)
@@ -70,9 +68,7 @@ def _pair_up(
     flagfiles = 0
 
     def value_follows() -> bool:
-        return (
-            bool(rest) and rest[0] != "--" and not (_FLAG.fullmatch(rest[0]) or _is_mangled(rest[0], known))
-        )
+        return bool(rest) and rest[0] != "--" and not (_FLAG.fullmatch(rest[0]) or _is_mangled(rest[0], known))
 
     while rest:
         word = rest.popleft()
@@ -139,9 +135,7 @@ def _stray(word: str, known: Mapping[str, Option], previous: str | None) -> str:
     if previous and known[previous].kind is bool:
         return f'Stray word "{word}" after --{previous}, which takes true, false or nothing.'
     where = f" after the value of --{previous}" if previous else ""
-    hint = (
-        f"Did you mean --{guess}?" if guess else "Flags start with --, and a value with spaces needs quotes."
-    )
+    hint = f"Did you mean --{guess}?" if guess else "Flags start with --, and a value with spaces needs quotes."
     return f'Stray word "{word}"{where}. {hint}'
 
 

@@ -47,8 +47,6 @@ def main(words: Sequence[str] | None = None) -> int:
         return 0
     if name:
         guess = nearest(name.removesuffix(".py"), COMMANDS)
-        print(
-            f'Error: "{name}" is not a command.', f"Did you mean {guess}?" if guess else "", file=sys.stderr
-        )
+        print(f'Error: "{name}" is not a command.', f"Did you mean {guess}?" if guess else "", file=sys.stderr)
     print(_usage(), file=sys.stderr)
     return 2

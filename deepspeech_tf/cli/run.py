@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from deepspeech_tf import __version__, console
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
-from deepspeech_tf.config.load import Config, build_section, read_yaml
+from deepspeech_tf.config.load import Config, build_section, read_yaml, warn_of_no_effect
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.schema import GeneralOptions
 from deepspeech_tf.console import log
@@ -40,6 +40,7 @@ class Command:
     sections: Sequence[type]
     action: Callable[[Invocation], int | None]  # may return an exit code
     arguments: str = ""  # as shown in the usage line; empty if it takes none
+    unused: Sequence[str] = ()  # options in those sections that this command has no use for
     takes_train_flags: bool = False  # so that one set of flags, or one YAML file, serves several commands
 
     @property
@@ -48,24 +49,21 @@ class Command:
 
     def help(self) -> str:
         usage = f"Usage: deepspeech-tf {self.name} [flags] {self.arguments}".rstrip()
-        return f"{usage}\n\n{self.summary}\n{reference.help_text(self.all_sections)}"
+        return f"{usage}\n\n{self.summary}\n{reference.help_text(self.all_sections, self.unused)}"
 
     def parse(self, words: Sequence[str]) -> Invocation:
         own = options_by_name(self.all_sections)
         known = {**options_by_name(Config.sections().values() if self.takes_train_flags else ()), **own}
+        own = {name: each for name, each in own.items() if name not in self.unused}
         typed, arguments = flags.parse(words, known, bool(self.arguments))
         given = {**(read_yaml(typed["config"], known) if typed.get("config") else {}), **typed}
         general = build_section(GeneralOptions, given)
         console.configure(general.log_level, general.show_progressbar)
-        for name in given:
-            if known[name].no_effect:
-                log.warning("--%s has no effect here: %s", name, known[name].help)
+        warn_of_no_effect(given, known)
         unused = [
             f"--{name}"
             for name, value in given.items()
-            if name not in own
-            and not known[name].no_effect
-            and (name in typed or value != known[name].default)
+            if name not in own and not known[name].no_effect and (name in typed or value != known[name].default)
         ]
         if unused:
             log.warning("No effect on %s, which has no use for them: %s.", self.name, ", ".join(unused))

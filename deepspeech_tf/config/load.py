@@ -11,7 +11,9 @@ import yaml
 
 from deepspeech_tf import files
 from deepspeech_tf.config import schema
+from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.option import Option, options_by_name, options_of
+from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError, nearest
 
 S = TypeVar("S")
@@ -41,6 +43,7 @@ class Config:
     devices: schema.DeviceOptions
     testing: schema.TestOptions
     decoding: schema.DecodingOptions
+    export: ExportOptions
     inherited: schema.InheritedOptions
     given: Mapping[str, Any]
 
@@ -58,6 +61,8 @@ class Config:
                 raise UserError(unknown_option(name, known))
             if value is not None:
                 given[known[name].name] = known[name].checked(value, name)
+        given = {**(read_yaml(given["config"], known) if given.get("config") else {}), **given}
+        warn_of_no_effect(given, known)
         return cls.from_checked(given)
 
     @classmethod
@@ -71,7 +76,7 @@ class Config:
 
     @property
     def load_dir(self) -> Path:
-        return Path(self.checkpoints.load_checkpoint_dir or self.save_dir)
+        return Path(self.checkpoints.load_checkpoint_dir or self.checkpoints.checkpoint_dir or self.save_dir)
 
     def to_yaml(self) -> str:
         """Every option that has an effect, in a form that `--config` takes from any folder."""
@@ -79,7 +84,7 @@ class Config:
         for name, section in self.sections().items():
             for each in options_of(section):
                 value = getattr(getattr(self, name), each.name)
-                if each.no_effect or each.name == "config":
+                if each.no_effect or each.name == "config" or value in ("", None):
                     continue
                 if each.kind is tuple:
                     value = [os.path.abspath(item) if each.path else item for item in value]
@@ -92,6 +97,12 @@ class Config:
 def data_home() -> Path:
     """Where DeepSpeech keeps checkpoints and summaries unless told otherwise."""
     return files.user_folder("XDG_DATA_HOME", ".local/share") / "deepspeech"
+
+
+def warn_of_no_effect(given: Mapping[str, Any], known: Mapping[str, Option]) -> None:
+    for name in given:
+        if known[name].no_effect:
+            log.warning("--%s has no effect here: %s", name, known[name].help)
 
 
 def unknown_option(name: str, known: Mapping[str, Option], prefix: str = "") -> str:

@@ -121,9 +121,4 @@ def options_of(section: type) -> tuple[Option, ...]:
 
 def options_by_name(sections: Iterable[type]) -> dict[str, Option]:
     """Every option of the sections, under its name and under each alias."""
-    return {
-        name: each
-        for section in sections
-        for each in options_of(section)
-        for name in (each.name, *each.aliases)
-    }
+    return {name: each for section in sections for each in options_of(section) for name in (each.name, *each.aliases)}

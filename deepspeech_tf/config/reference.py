@@ -24,11 +24,11 @@ def _meaning(each: Option) -> str:
     return f"{text} Values: {each.range}." if each.range else text
 
 
-def help_text(sections: Sequence[type]) -> str:
+def help_text(sections: Sequence[type], leave_out: Sequence[str] = ()) -> str:
     lines = []
     for section in sections:
         lines += ["", f"{section.__doc__}:"]
-        for each in options_of(section):
+        for each in (each for each in options_of(section) if each.name not in leave_out):
             lines.append(f"  {_spelling(each)}" + (f"  [{_default(each)}]" if _default(each) else ""))
             lines += textwrap.wrap(_meaning(each), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -3,11 +3,14 @@
 A section's docstring is its heading in `--help` and in the flag reference.
 """
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
-from deepspeech_tf.config.option import option
+from deepspeech_tf.config.option import option, options_by_name
 from deepspeech_tf.errors import UserError
+
+DEVICE_VARIABLE = "DEEPSPEECH_TF_DEVICE"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class DataOptions:
     )
     max_skipped_share: float = option(
         0.05, "Stop if more than this share of a set's clips is unusable.", minimum=0, maximum=1
+    )
+    skipped_clips_file: str = option(
+        "",
+        "Where skipped clips are listed. Default: skipped_clips.csv, in the save folder when training.",
+        path=True,
     )
     limit_train: int = option(0, "Use only the N shortest training clips. 0: all.", minimum=0)
     limit_dev: int = option(0, "Use only the N shortest clips of each dev and metrics file.", minimum=0)
@@ -118,9 +126,7 @@ class TrainingOptions:
     epochs: int = option(75, "Epochs of this run. After a finished run, this many more.", minimum=0)
     train_batch_size: int = option(1, "Clips in a training batch.", minimum=1)
     dev_batch_size: int = option(1, "Clips in a validation batch.", minimum=1)
-    learning_rate: float = option(
-        0.001, "Adam's rate. On resuming, a changed value beats the stored one.", above=0
-    )
+    learning_rate: float = option(0.001, "Adam's rate. On resuming, a changed value beats the stored one.", above=0)
     force_initialize_learning_rate: bool = option(
         False, "Go back to --learning_rate even if it is unchanged, undoing any reductions."
     )
@@ -139,6 +145,9 @@ class TrainingOptions:
     plateau_epochs: int = option(10, "Patience of --reduce_lr_on_plateau, in epochs.", minimum=1)
     plateau_reduction: float = option(0.1, "Factor on the rate at each plateau.", above=0, maximum=1)
     random_seed: int = option(4568, "Seed of the first weights, the shuffle and dropout.", minimum=0)
+    time_phases_every: int = option(
+        0, "Time forward, loss, backward and update on every Nth step, which slows it. 0: never.", minimum=0
+    )
     summary_dir: str = option(
         "",
         "Folder for TensorBoard. Default: a folder for this run in $XDG_DATA_HOME/deepspeech/summaries.",
@@ -154,7 +163,7 @@ class CheckpointOptions:
         "", "Folder to load from and save in. Default: $XDG_DATA_HOME/deepspeech/checkpoints.", path=True
     )
     load_checkpoint_dir: str = option(
-        "", "Folder or model file to load from. Default: the save folder.", path=True
+        "", "Folder or model file to load from. Default: --checkpoint_dir, else the save folder.", path=True
     )
     save_checkpoint_dir: str = option("", "Folder to save in. Default: --checkpoint_dir.", path=True)
     load_evaluate: str = option(
@@ -162,9 +171,7 @@ class CheckpointOptions:
         "Checkpoint to test, export or transcribe with. auto: the best, else the last.",
         choices=("auto", "best", "last"),
     )
-    source_alphabet_path: str = option(
-        "", "Alphabet of a TensorFlow 1 checkpoint, which stores none.", path=True
-    )
+    source_alphabet_path: str = option("", "Alphabet of a TensorFlow 1 checkpoint, which stores none.", path=True)
 
 
 @dataclass(frozen=True)
@@ -200,7 +207,7 @@ class DeviceOptions:
     """Devices"""
 
     device: str = option(
-        "auto",
+        "",
         "auto: a GPU if one is usable. gpu: stop if none is. Default: $DEEPSPEECH_TF_DEVICE, else auto.",
         choices=("auto", "gpu", "cpu"),
     )
@@ -210,6 +217,12 @@ class DeviceOptions:
     inter_op_parallelism_threads: int = option(0, "Operations run at once. 0: automatic.", minimum=0)
     intra_op_parallelism_threads: int = option(0, "Threads within an operation. 0: automatic.", minimum=0)
     log_placement: bool = option(False, "Log the device of every operation.")
+
+    @property
+    def wanted(self) -> str:
+        """--device, or the machine's own default for it."""
+        device = options_by_name([DeviceOptions])["device"]
+        return self.device or device.checked(os.environ.get(DEVICE_VARIABLE) or "auto", DEVICE_VARIABLE)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+"""The public Python API. What `__all__` lists keeps working in every later release; nothing else does.
+
+Options have the names of the flags, and are checked in the same way. Notices go to the logger
+"deepspeech_tf". TensorFlow is imported by the first call, not by importing this module.
+"""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deepspeech_tf import preflight
+from deepspeech_tf.checkpoints.sources import load_for_use
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.console import log
+from deepspeech_tf.decoding.build import build_decoder
+from deepspeech_tf.errors import UserError
+from deepspeech_tf.scoring import ClipResult, Evaluation
+from deepspeech_tf.transcript import Transcript, Word
+
+if TYPE_CHECKING:
+    from deepspeech_tf.transcription import Transcriber
+
+__all__ = ["ClipResult", "Evaluation", "Transcript", "UserError", "Word", "evaluate", "load_model", "train"]
+
+
+def train(**options: Any) -> list[Evaluation]:
+    """Train, test and export as the `train` command does. Returns the results on `test_files`."""
+    config, listings = preflight.check(Config.of(**options))
+    from deepspeech_tf import job
+
+    return job.run(config, listings, show=lambda result: log.info("%s", result))
+
+
+def evaluate(checkpoint_dir: str | Path, test_files: Any, **options: Any) -> list[Evaluation]:
+    """One result for each of `test_files`, which is a path or a list of them."""
+    for name in ("train_files", "auto_input_dataset"):
+        if options.get(name):
+            raise UserError(f"evaluate() does not train, so it takes no {name}. Call train().")
+    return train(checkpoint_dir=os.fspath(checkpoint_dir), test_files=test_files, **{**options, "train_files": ()})
+
+
+def load_model(checkpoint_dir: str | Path, **options: Any) -> "Transcriber":
+    """A model with `transcribe(path)` and `stream()`, from any kind of checkpoint or model file."""
+    return transcriber_for(Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **options))
+
+
+def transcriber_for(config: Config) -> "Transcriber":
+    from deepspeech_tf import runtime
+    from deepspeech_tf.transcription import Transcriber
+
+    devices = runtime.start(config.devices)
+    spec, weights = load_for_use(config)
+    decoder = build_decoder(config.decoding, spec.alphabet)
+    log.info("Transcribing with %s.", decoder.description)
+    return Transcriber(spec, weights, decoder, devices.strategy)

@@ -1,0 +1,106 @@
+"""Our checkpoint file: a zip of one JSON description and plain .npy arrays, as `numpy.load` reads.
+
+    checkpoint.json       format_version, settings (model and features), alphabet, progress
+    weights/NAME.npy      see `StoredModel`
+    optimizer/NAME.npy    Adam's state
+
+It needs no other file, holds no code, and every member has a checksum.
+"""
+
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from deepspeech_tf import __version__
+from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
+from deepspeech_tf.errors import UserError
+
+FORMAT_VERSION = 1
+_DESCRIPTION = "checkpoint.json"
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    model: StoredModel
+    optimizer: dict[str, np.ndarray]  # empty unless asked for
+    progress: dict[str, Any]
+
+
+def write_checkpoint(
+    file: BinaryIO,
+    spec: ModelSpec,
+    weights: Mapping[str, Any],
+    optimizer: Mapping[str, Any],
+    progress: Mapping[str, Any],
+) -> None:
+    """The values may be variables: they are copied off the device one at a time."""
+    description = {
+        "format_version": FORMAT_VERSION,
+        "written_by": f"deepspeech-tf {__version__}",
+        "settings": spec.settings,
+        "alphabet": {"labels": spec.alphabet.labels, "bytes_mode": spec.alphabet.bytes_mode},
+        "progress": progress,
+    }
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_DESCRIPTION, json.dumps(description, ensure_ascii=False, indent=1))
+        for folder, arrays in (("weights", weights), ("optimizer", optimizer)):
+            for name, array in arrays.items():
+                with archive.open(f"{folder}/{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, np.asarray(array), allow_pickle=False)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """By its first member's name, so that a cut file is still known as ours."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(30 + len(_DESCRIPTION))
+    return head.startswith(b"PK") and head.endswith(_DESCRIPTION.encode())
+
+
+def read_checkpoint(path: Path, with_optimizer: bool = False) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            description = json.loads(archive.read(_DESCRIPTION))
+            if description["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{path} has format version {description['format_version']}, and this deepspeech-tf "
+                    f"reads up to {FORMAT_VERSION}. Upgrade it."
+                )
+            progress, alphabet = description["progress"], description["alphabet"]
+            model = StoredModel(
+                f"{path} (epoch {progress['epoch']}, step {progress['step']:,})",
+                _arrays(archive, "weights/"),
+                description["settings"],
+                Alphabet(tuple(alphabet["labels"]), alphabet["bytes_mode"], "the checkpoint's alphabet"),
+            )
+            return Checkpoint(path, model, _arrays(archive, "optimizer/") if with_optimizer else {}, progress)
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise DamagedCheckpoint(f"{path} is cut short or damaged ({error}). Use another copy.") from None
+
+
+def _arrays(archive: zipfile.ZipFile, folder: str) -> dict[str, np.ndarray]:
+    arrays = {}
+    for info in archive.infolist():
+        if info.filename.startswith(folder):
+            with archive.open(info) as member:
+                np.lib.format.read_magic(member)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+                if math.prod(shape) * dtype.itemsize != info.file_size - member.tell():
+                    raise ValueError(f"{info.filename} is not of the size that it declares")
+                member.seek(0)
+                arrays[info.filename[len(folder) : -len(".npy")]] = np.lib.format.read_array(member)
+    return arrays

@@ -1,0 +1,122 @@
+"""Wherever a checkpoint can be named: open it, whatever its kind, and settle its alphabet and sizes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from deepspeech_tf import files
+from deepspeech_tf.alphabet import BYTES, ENGLISH, FILE_HEADER, Alphabet, read_alphabet, typed_alphabet
+from deepspeech_tf.checkpoints import archive, foreign
+from deepspeech_tf.checkpoints.store import CheckpointStore
+from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
+from deepspeech_tf.config.load import Config, build_section
+from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+
+ALPHABET_FILE = "alphabet.txt"
+
+
+def holds_model(path: Path) -> bool:
+    return bool(CheckpointStore(path).paths()) or archive.is_checkpoint(path) or foreign.holds_foreign(path)
+
+
+def open_model(path: Path, which: str) -> StoredModel:
+    """`which` is "best", "last", or "auto" for the best, else the last."""
+    if CheckpointStore(path).paths():
+        return CheckpointStore(path).open(which).model
+    if archive.is_checkpoint(path):
+        return archive.read_checkpoint(path).model
+    if (path.exists() or foreign.holds_foreign(path)) and (model := foreign.open_foreign(path, which)):
+        return model
+    below = sorted(each for each in path.iterdir() if CheckpointStore(each).paths()) if path.is_dir() else []
+    raise UserError(
+        f"There is no checkpoint in {path}{'' if path.exists() else ', which does not exist'}. "
+        + (f"Did you mean {below[0]}?" if below else "Name the folder that `train` saved in, or a model file.")
+    )
+
+
+def source_alphabet(model: StoredModel, path: Path, config: Config, typed: Alphabet | None) -> Alphabet | None:
+    """The alphabet that the model was trained with, if it can be told. `typed` is the last resort."""
+    named = config.checkpoints.source_alphabet_path
+    if model.alphabet is not None:
+        if named:
+            log.warning("--source_alphabet_path has no effect, since this checkpoint stores its alphabet.")
+        return model.alphabet
+    beside = (path if path.is_dir() else path.parent) / ALPHABET_FILE
+    # Coqui leaves an alphabet beside a bytes-mode checkpoint too.
+    if named or (beside.is_file() and model.num_classes != BYTES.num_classes):
+        alphabet = read_alphabet(named or beside)
+        if alphabet.num_classes != model.num_classes:
+            raise UserError(
+                f"{alphabet.origin} has {alphabet.blank} labels, but the checkpoint was trained with "
+                f"{model.num_classes - 1}. Name its own alphabet with --source_alphabet_path."
+            )
+        log.info("The checkpoint stores no alphabet. Taking it from %s.", alphabet.origin)
+        return alphabet
+    for guess in (ENGLISH, typed, BYTES):
+        if guess is not None and guess.num_classes == model.num_classes:
+            log.warning(
+                "The checkpoint stores no alphabet. It has %d outputs, so it is assumed to be %s. "
+                "If it is not, name it with --source_alphabet_path.",
+                *(model.num_classes, guess.origin),
+            )
+            return guess
+    return None
+
+
+def unknown_alphabet(model: StoredModel) -> UserError:
+    return UserError(
+        f"{model.description} stores no alphabet, and was trained with one of {model.num_classes - 1} labels. "
+        "Name that file with --source_alphabet_path."
+    )
+
+
+def same_alphabet(model: StoredModel, path: Path, config: Config) -> Alphabet:
+    """The model's alphabet, which any typed one must equal."""
+    typed = typed_alphabet(config.text)
+    own = source_alphabet(model, path, config, typed)
+    new_language = (
+        "To fine-tune on the new alphabet, train with --drop_source_layers 1, "
+        f"--load_checkpoint_dir {path} and a new --save_checkpoint_dir."
+    )
+    if own is None:
+        sizes = f" {typed.origin} has {typed.blank}. {new_language}" if typed else ""
+        raise UserError(f"{unknown_alphabet(model)}{sizes}")
+    if typed is not None and typed != own:
+        flag = "--bytes_output_mode" if typed.bytes_mode else "--alphabet_config_path"
+        raise UserError(
+            f"The alphabet is not the one that {model.description} was trained with:\n{own.difference(typed)}\n"
+            f"To use the checkpoint's own, leave out {flag}. {new_language}"
+        )
+    return own
+
+
+def spec_of(model: StoredModel, config: Config, alphabet: Alphabet) -> ModelSpec:
+    """Sizes and features come from the model. Flags fill in only what its file does not record."""
+    for name, stored in model.settings.items():
+        if config.given.get(name, stored) != stored:
+            raise UserError(
+                f"--{name} is {config.given[name]}, but {model.description} has {stored}. Leave the flag out "
+                "to use the checkpoint, or train from scratch in a new --checkpoint_dir."
+            )
+    values = {**config.given, **model.settings}
+    return ModelSpec(build_section(ModelOptions, values), build_section(FeatureOptions, values), alphabet)
+
+
+def load_for_use(config: Config) -> tuple[ModelSpec, Mapping[str, np.ndarray]]:
+    """The model to test, transcribe with or export, whole: no layer is ever dropped here."""
+    model = open_model(config.load_dir, config.checkpoints.load_evaluate)
+    spec = spec_of(model, config, same_alphabet(model, config.load_dir, config))
+    log.info("Loaded %s.", model.description)
+    return spec, model.weights
+
+
+def write_alphabet_beside(folder: Path, alphabet: Alphabet) -> None:
+    """A copy for people and for `build_scorer`. A file that the user put there is never overwritten."""
+    path = folder / ALPHABET_FILE
+    if alphabet.bytes_mode:
+        return
+    if not path.exists() or path.read_bytes().startswith(FILE_HEADER.encode()):
+        files.write_text(path, alphabet.to_text())

@@ -1,0 +1,145 @@
+"""A folder of our checkpoints: the latest few and the best.
+
+There is no index to fall out of step. Each file appears whole, by a rename, and its name carries a
+serial number that only grows.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from deepspeech_tf import files, runlog
+from deepspeech_tf.checkpoints import archive
+from deepspeech_tf.checkpoints.archive import Checkpoint, DamagedCheckpoint
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+
+LAST, BEST = "train", "best_dev"
+_NAME = re.compile(rf"({LAST}|{BEST})-(\d+)-step\d+\.npz")
+_FINISHED_FILE = "finished.json"
+
+
+def _serial(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def paths(self, *kinds: str) -> list[Path]:
+        """Checkpoints of these kinds (by default both), the newest first."""
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        matches = (match for match in map(_NAME.fullmatch, names) if match)
+        found = (self.folder / match[0] for match in matches if match[1] in (kinds or (LAST, BEST)))
+        return sorted(found, key=lambda path: (_serial(path), path.name), reverse=True)
+
+    def open(self, which: str, with_optimizer: bool = False) -> Checkpoint:
+        """`which` is "last", "best", or "auto" for the best, else the last. Passes over damaged files."""
+        best, last = self.paths(BEST), self.paths(LAST)
+        candidates = {"last": last + best, "best": best, "auto": best + last}[which]
+        if not candidates:
+            raise UserError(
+                f"{self.folder} holds no best checkpoint, since it was trained with no --dev_files. "
+                'Ask for "last" or "auto" instead of "best".'
+            )
+        for path in candidates[:-1]:
+            try:
+                return archive.read_checkpoint(path, with_optimizer)
+            except DamagedCheckpoint as error:
+                log.warning("%s Falling back to the next checkpoint.", error)
+        return archive.read_checkpoint(candidates[-1], with_optimizer)
+
+    def save(
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, Any],
+        optimizer: Mapping[str, Any],
+        progress: Mapping[str, Any],
+        *,
+        best: bool,
+        keep: int,
+    ) -> Path:
+        suffix = f"{self._latest_serial() + 1:04d}-step{progress['step']}.npz"
+        path = self.folder / f"{LAST}-{suffix}"
+        # The best comes first: a latest checkpoint must never speak of a best one that is not there.
+        first = self.folder / f"{BEST}-{suffix}" if best else path
+        with files.atomic_write(first) as file:
+            archive.write_checkpoint(file, spec, weights, optimizer, progress)
+        if best:
+            _duplicate(first, path)
+        for old in self.paths(BEST)[1:] + (self.paths(LAST)[keep:] if keep else []):
+            old.unlink()
+        return path
+
+    def _latest_serial(self) -> int:
+        return max(map(_serial, self.paths()), default=0)
+
+    def mark_finished(self) -> None:
+        """The run is over, its test and export included, so the next one adds epochs."""
+        record = {"format_version": archive.FORMAT_VERSION, "serial": self._latest_serial()}
+        files.write_text(self.folder / _FINISHED_FILE, json.dumps(record) + "\n")
+
+    def finished_with(self, checkpoint: Checkpoint) -> bool:
+        try:
+            return json.loads((self.folder / _FINISHED_FILE).read_bytes())["serial"] == _serial(checkpoint.path)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
+
+    def retire_best(self) -> None:
+        """Keep the best checkpoint's file, but stop treating it as the best."""
+        for path in self.paths(BEST):
+            kept = path.replace(path.with_name(f"earlier_{path.name}"))
+            log.warning("The dev set has changed, so the best is chosen afresh. The old best is now %s.", kept)
+
+    def set_run_aside(self) -> None:
+        """Move the run that is here into a folder of its own, so that a fresh one cannot overwrite it."""
+        folders = (self.folder / f"earlier-run-{number}" for number in itertools.count(1))
+        target = next(folder for folder in folders if not folder.exists())
+        target.mkdir()
+        records = (self.folder / name for name in (_FINISHED_FILE, runlog.METRICS_FILE, runlog.CONFIG_FILE))
+        for path in (*filter(Path.exists, records), *reversed(self.paths())):
+            path.replace(target / path.name)
+        log.warning("The run that was in %s is now in %s.", self.folder, target)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder and keep other runs out of it. The lock dies with the process."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / ".lock").open("w") as lock:
+            try:
+                _lock(lock.fileno())
+            except (BlockingIOError, PermissionError):
+                raise UserError(
+                    f"Another run is training in {self.folder}. Stop it, or use another --checkpoint_dir."
+                ) from None
+            except OSError as error:
+                log.warning("%s cannot be locked (%s). Do not start two runs in it.", self.folder, error)
+            for leftover in self.folder.glob(f".*{files.PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _duplicate(source: Path, target: Path) -> None:
+    # A copy rather than a hard link: damage to one must leave the other to fall back on.
+    with source.open("rb") as original, files.atomic_write(target) as copy:
+        shutil.copyfileobj(original, copy, 1 << 20)

@@ -1,0 +1,65 @@
+"""Start a model from another's weights: which layers are copied, fresh or frozen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.checkpoints.stored import StoredModel
+
+
+@dataclass(frozen=True)
+class Transfer:
+    source: StoredModel
+    drop: int  # layers counted from the top
+    shared_with: Alphabet | None = None  # the source's alphabet, if its output columns are to be kept
+
+    def weights(self, fresh: Mapping[str, np.ndarray], alphabet: Alphabet) -> dict[str, np.ndarray]:
+        """`fresh` holds a newly initialised model's weights, from the bottom layer to the top."""
+        layers = _layers(fresh)
+        dropped = layers[len(layers) - self.drop :]
+        merged = {name: value for name, value in self.source.weights.items() if _layer(name) not in dropped}
+        merged |= {name: np.array(value) for name, value in fresh.items() if _layer(name) in dropped}
+        if self.shared_with is not None:
+            new, old = zip(*shared_columns(alphabet, self.shared_with), strict=True)
+            for name in fresh:
+                if _layer(name) == layers[-1]:
+                    merged[name][..., new] = self.source.weights[name][..., old]
+        return merged
+
+    def table(self, weights: Mapping[str, np.ndarray], alphabet: Alphabet, frozen: Sequence[str], until: int) -> str:
+        """`until` is the last frozen epoch, or 0 for good."""
+        layers = _layers(weights)
+        rows = [("Layer", "Weights", "Starts", "Trains")]
+        for index, layer in enumerate(layers):
+            start = "fresh" if index >= len(layers) - self.drop else "copied"
+            if layer == layers[-1] and self.shared_with is not None:
+                start += f", but for the blank and {len(shared_columns(alphabet, self.shared_with)) - 1} labels"
+            trains = "yes" if layer not in frozen else f"frozen until epoch {until} ends" if until else "frozen"
+            size = sum(value.size for name, value in weights.items() if _layer(name) == layer)
+            rows.append((layer, f"{size:,}", start, trains))
+        width = max(len(row[2]) for row in rows)
+        return "\n".join(f"  {a:<8} {b:>11}  {c:<{width}}  {d}" for a, b, c, d in rows)
+
+
+def _layer(weight_name: str) -> str:
+    return weight_name.partition("/")[0]
+
+
+def _layers(weights: Mapping[str, np.ndarray]) -> list[str]:
+    return list(dict.fromkeys(map(_layer, weights)))
+
+
+def _meanings(alphabet: Alphabet) -> dict[bytes, int]:
+    """Each label's column, by its UTF-8 bytes, so that "a" is shared with a bytes-mode model too."""
+    if alphabet.bytes_mode:
+        return {bytes([column + 1]): column for column in range(alphabet.blank)}
+    return {alphabet.decode([column]).encode(): column for column in range(alphabet.blank)}
+
+
+def shared_columns(new: Alphabet, old: Alphabet) -> list[tuple[int, int]]:
+    """(new, old) output columns of the blank and of each label that both alphabets have."""
+    old_columns = _meanings(old)
+    shared = [(column, old_columns[label]) for label, column in _meanings(new).items() if label in old_columns]
+    return [*shared, (new.blank, old.blank)]

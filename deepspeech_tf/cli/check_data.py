@@ -1,0 +1,31 @@
+"""`check_data`: all that is wrong with a corpus, without loading TensorFlow."""
+
+from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.config import schema
+from deepspeech_tf.errors import UserError
+
+
+def _check_data(invocation: Invocation) -> None:
+    from deepspeech_tf.alphabet import typed_alphabet
+    from deepspeech_tf.manifests.check import check_corpus, describe_set
+    from deepspeech_tf.manifests.corpus import alphabet_from_data, read_listings
+    from deepspeech_tf.manifests.split import with_auto_split
+
+    config = invocation.config()
+    data = with_auto_split(config.data)
+    listings = read_listings(data, config.text.normalize_text)
+    if not listings:
+        raise UserError("Name the files to check with --train_files, --dev_files or --test_files.")
+    alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
+    for clips in check_corpus(listings, alphabet, config.features, data).sets:
+        print(describe_set(clips))
+
+
+COMMAND = Command(
+    "check_data",
+    "Report all that is wrong with a corpus, as `train` would before step 1.",
+    [schema.DataOptions, schema.TextOptions, schema.FeatureOptions],
+    _check_data,
+    unused=("feature_cache", "trim_silence"),
+    takes_train_flags=True,
+)

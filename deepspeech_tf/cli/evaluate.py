@@ -1,0 +1,28 @@
+"""`evaluate`: WER, CER and loss of a checkpoint."""
+
+from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.cli.train import run_job
+from deepspeech_tf.config import schema
+from deepspeech_tf.errors import UserError
+
+
+def _evaluate(invocation: Invocation) -> None:
+    if not invocation.given.get("test_files"):
+        raise UserError("Name the clips to test on with --test_files, and the model with --checkpoint_dir.")
+    run_job(invocation)
+
+
+COMMAND = Command(
+    "evaluate",
+    "WER, CER and loss of a checkpoint on --test_files.",
+    [
+        *(schema.CheckpointOptions, schema.DataOptions, schema.TestOptions, schema.DecodingOptions),
+        *(schema.TextOptions, schema.DeviceOptions, schema.FeatureOptions, schema.ModelOptions),
+    ],
+    _evaluate,
+    unused=(
+        *("train_files", "dev_files", "metrics_files", "auto_input_dataset"),
+        *("limit_train", "limit_dev", "reverse_train", "reverse_dev"),
+    ),
+    takes_train_flags=True,
+)

@@ -1,0 +1,177 @@
+"""What `train` does, as DeepSpeech.py did: train, test, export, transcribe, as far as its flags ask."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from deepspeech_tf import files, runlog, runtime
+from deepspeech_tf.checkpoints import sources
+from deepspeech_tf.checkpoints.store import CheckpointStore
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.console import count, duration, log
+from deepspeech_tf.decoding.base import Decoder
+from deepspeech_tf.decoding.build import build_decoder
+from deepspeech_tf.evaluation import Evaluator
+from deepspeech_tf.export.plan import check_export
+from deepspeech_tf.export.write import export_model
+from deepspeech_tf.manifests.check import check_corpus, describe_set
+from deepspeech_tf.manifests.corpus import Listing
+from deepspeech_tf.models.build import build_model, load_weights
+from deepspeech_tf.pipeline import Pipeline
+from deepspeech_tf.report.page import write_report
+from deepspeech_tf.runtime import PRECISION, Runtime
+from deepspeech_tf.scoring import Evaluation
+from deepspeech_tf.training import origin
+from deepspeech_tf.training.loop import Trainer
+from deepspeech_tf.training.setup import Setup, prepare
+from deepspeech_tf.training.summaries import summary_folder
+from deepspeech_tf.transcription import Transcriber
+
+REPORT_FILE = "report.html"
+_WORST_CLIPS_RECORDED = 20
+
+Show = Callable[[str], None]
+
+
+def run(config: Config, listings: Sequence[Listing], show: Show) -> list[Evaluation]:
+    """Takes what `preflight.check` returns. Results are handed to `show` as they come."""
+    devices = runtime.start(config.devices)
+    job = _train if config.data.train_files else _use_checkpoint
+    evaluations = job(config, listings, devices, show)
+    if devices.warning:
+        log.warning("%s", devices.warning.splitlines()[0])
+    return evaluations
+
+
+def _checked_for_later(config: Config, spec: ModelSpec) -> Decoder:
+    """Whatever could go wrong with the scorer or the export must do so before training, not after."""
+    check_export(config.export, spec)
+    return build_decoder(config.decoding, spec.alphabet)
+
+
+def _use_checkpoint(config: Config, listings: Sequence[Listing], devices: Runtime, show: Show) -> list[Evaluation]:
+    spec, weights = sources.load_for_use(config)
+    decoder = _checked_for_later(config, spec)
+    evaluations = []
+    if listings:
+        pipeline = Pipeline(spec, config.data)
+        corpus = check_corpus(listings, spec.alphabet, spec.features, config.data, alphabet_is_fixed=True)
+        for clips in corpus.sets:
+            log.info("%s", describe_set(clips))
+        with devices.strategy.scope():
+            model = build_model(spec, weights)
+        evaluations = Evaluator(model, devices.strategy, pipeline).test(corpus.sets, config.testing, decoder, show)
+    _export_and_infer(config, spec, weights, decoder, devices, show)
+    return evaluations
+
+
+def _export_and_infer(
+    config: Config,
+    spec: ModelSpec,
+    weights: Mapping[str, np.ndarray],
+    decoder: Decoder,
+    devices: Runtime,
+    show: Show,
+) -> None:
+    if config.export.export_dir:
+        export_model(spec, weights, config.export, config.decoding.scorer_path)
+    if config.testing.one_shot_infer:
+        show(Transcriber(spec, weights, decoder, devices.strategy).transcribe(config.testing.one_shot_infer).text)
+
+
+def _train(config: Config, listings: Sequence[Listing], devices: Runtime, show: Show) -> list[Evaluation]:
+    store = CheckpointStore(config.save_dir)
+    with store.locked():
+        setup, decoder = _begin(config, listings, devices, store)
+        evaluator = Evaluator(setup.model, devices.strategy, setup.pipeline)
+        _fit(setup, store, evaluator)
+        evaluations = []
+        tests = setup.corpus.with_role("test")
+        if tests or config.export.export_dir or config.testing.one_shot_infer:
+            # Always from the save folder, so that it is the model just trained and never the source.
+            trained = store.open(config.checkpoints.load_evaluate).model
+            log.info("Loaded %s.", trained.description)
+            load_weights(setup.model, trained.weights)
+            evaluations = evaluator.test(tests, config.testing, decoder, show)
+            for evaluation in evaluations:
+                _record_test(store.folder, evaluation, trained.description, decoder)
+            _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
+        write_report([store.folder], store.folder / REPORT_FILE)
+        log.info("The run's report is %s.", store.folder / REPORT_FILE)
+        store.mark_finished()
+    return evaluations
+
+
+def _begin(
+    config: Config, listings: Sequence[Listing], devices: Runtime, store: CheckpointStore
+) -> tuple[Setup, Decoder]:
+    """Check everything, and only then change the folder. The loaded weights are freed on return."""
+    start = origin.decide(config, listings)
+    decoder = _checked_for_later(config, start.spec)
+    setup = prepare(config, listings, devices, start, store.folder)
+    spec, progress = setup.spec, setup.progress
+    if store.paths() and not start.resumed:
+        store.set_run_aside()
+    runlog.rewind(store.folder, progress.epoch, progress.step)
+    resolved = dataclasses.replace(
+        config,
+        model=spec.model,
+        features=spec.features,
+        text=dataclasses.replace(config.text, bytes_output_mode=spec.alphabet.bytes_mode),
+        training=dataclasses.replace(config.training, learning_rate=progress.initial_learning_rate),
+    )
+    files.write_text(store.folder / runlog.CONFIG_FILE, resolved.to_yaml())
+    sources.write_alphabet_beside(store.folder, spec.alphabet)
+    log.info("Saving in %s. For curves: tensorboard --logdir %s", store.folder, summary_folder(config))
+    return setup, decoder
+
+
+def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
+    trainer, progress, devices = Trainer(setup, store, evaluator), setup.progress, setup.runtime
+    runlog.append(
+        store.folder,
+        "start",
+        epoch=progress.epoch,
+        step=progress.step,
+        last_epoch=trainer.last_epoch,
+        versions=runlog.package_versions(),
+        visible_devices=devices.visible,
+        devices=devices.used,
+        lstm_kernel=devices.lstm_kernel,
+        precision=PRECISION,
+        parameters=setup.model.count_params(),
+        source=progress.source[0] if progress.source else None,
+        train_clips=len(trainer.clips),
+        train_audio_seconds=float(trainer.clips.seconds.sum()),
+        warnings=[devices.warning] if devices.warning else [],
+    )
+    reason = trainer.run()
+    hint, steady = trainer.meter.hint, trainer.meter.steady
+    runlog.append(store.folder, "stop", epoch=progress.epoch, step=progress.step, reason=reason, hint=hint)
+    log.info("Training stopped after %s, since %s.", count(progress.epoch, "epoch"), reason)
+    if progress.best_dev_loss is not None:
+        log.info("The best dev loss is %.3f, from epoch %d.", progress.best_dev_loss, progress.best_epoch)
+    if steady.batches:
+        log.info(
+            "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s.",
+            *(duration(steady.seconds), steady.audio_seconds / steady.seconds),
+            *(100 * steady.input_wait_seconds / steady.seconds, devices),
+        )
+
+
+def _record_test(folder: Path, evaluation: Evaluation, checkpoint: str, decoder: Decoder) -> None:
+    runlog.append(
+        folder,
+        "test",
+        file=evaluation.file,
+        checkpoint=checkpoint,
+        decoder=decoder.description,
+        clips=len(evaluation.clips),
+        loss=evaluation.loss,
+        wer=evaluation.wer,
+        cer=evaluation.cer,
+        worst=[dataclasses.asdict(clip) for clip in evaluation.clips[::-1][:_WORST_CLIPS_RECORDED]],
+    )

@@ -1,0 +1,130 @@
+"""One LSTM layer with one set of weights: cuDNN on a GPU, and a tuned kernel on a CPU.
+
+The CPU kernel keeps only the recurrent product inside the loop over frames. The input product comes
+before the loop, and each weight gradient after the backward loop, as one large product each.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from deepspeech_tf.backend import keras, tf
+
+
+def _cell(inputs: tf.Tensor, h: tf.Tensor, c: tf.Tensor, recurrent_kernel: tf.Tensor) -> tuple[Any, ...]:
+    """One frame. inputs [batch, 4 * units] already hold the input product and the bias."""
+    i, f, g, o = tf.split(inputs + tf.matmul(h, recurrent_kernel), 4, axis=1)
+    i, f, g, o = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
+    new_c = f * c + i * g
+    tanh_c = tf.tanh(new_c)
+    return o * tanh_c, new_c, (i, f, g, o, c, tanh_c)
+
+
+def _per_frame(frames: tf.Tensor, like: tf.Tensor) -> tf.TensorArray:
+    return tf.TensorArray(like.dtype, frames, element_shape=like.shape[-2:])
+
+
+@tf.custom_gradient
+def _recurrence(
+    inputs: tf.Tensor, first_h: tf.Tensor, first_c: tf.Tensor, recurrent_kernel: tf.Tensor
+) -> tuple[Any, Callable[..., Any]]:
+    """inputs [frames, batch, 4 * units] -> outputs [frames, batch, units], last h, last c."""
+    frames, units = tf.shape(inputs)[0], recurrent_kernel.shape[0]
+    inputs = tf.ensure_shape(inputs, [None, first_h.shape[0], None])
+
+    def forward(t: tf.Tensor, h: tf.Tensor, c: tf.Tensor, outputs: Any, kept: Any) -> tuple[Any, ...]:
+        h, c, activations = _cell(inputs[t], h, c, recurrent_kernel)
+        kept = tuple(array.write(t, value) for array, value in zip(kept, activations, strict=True))
+        return t + 1, h, c, outputs.write(t, h), kept
+
+    start = (
+        0,
+        first_h,
+        first_c,
+        _per_frame(frames, first_h),
+        tuple(_per_frame(frames, first_h) for _ in range(6)),
+    )
+    _, last_h, last_c, output_array, kept = tf.while_loop(lambda t, *_: t < frames, forward, start)
+    outputs = output_array.stack()
+
+    def gradient(d_outputs: tf.Tensor, d_last_h: tf.Tensor, d_last_c: tf.Tensor) -> tuple[Any, ...]:
+        transposed = tf.transpose(recurrent_kernel)
+        sigmoid_grad, tanh_grad = tf.raw_ops.SigmoidGrad, tf.raw_ops.TanhGrad
+
+        def backward(t: tf.Tensor, dh: tf.Tensor, dc: tf.Tensor, d_inputs: Any) -> tuple[Any, ...]:
+            i, f, g, o, previous_c, tanh_c = (array.read(t) for array in kept)
+            dh += d_outputs[t]
+            dc += tanh_grad(y=tanh_c, dy=dh * o)
+            d_gates = tf.concat(
+                [
+                    sigmoid_grad(y=i, dy=dc * g),
+                    sigmoid_grad(y=f, dy=dc * previous_c),
+                    tanh_grad(y=g, dy=dc * i),
+                    sigmoid_grad(y=o, dy=dh * tanh_c),
+                ],
+                axis=1,
+            )
+            return t - 1, tf.matmul(d_gates, transposed), dc * f, d_inputs.write(t, d_gates)
+
+        end = (frames - 1, d_last_h, d_last_c, _per_frame(frames, inputs))
+        shapes = (tf.TensorShape([]), first_h.shape, first_c.shape, tf.TensorShape(None))
+        _, d_first_h, d_first_c, d_array = tf.while_loop(lambda t, *_: t >= 0, backward, end, shapes)
+        d_inputs = d_array.stack()
+        previous_h = tf.concat([first_h[None], outputs[:-1]], axis=0)
+        d_kernel = tf.matmul(
+            tf.reshape(previous_h, [-1, units]), tf.reshape(d_inputs, [-1, 4 * units]), transpose_a=True
+        )
+        return d_inputs, d_first_h, d_first_c, d_kernel
+
+    return (outputs, last_h, last_c), gradient
+
+
+class FastLSTM(keras.layers.Layer):
+    """A time-major LSTM with the weights of `keras.layers.LSTM`.
+
+    `use_cudnn` None means: if TensorFlow has a GPU when the layer is traced.
+    """
+
+    def __init__(self, units: int, use_cudnn: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = units
+        self.use_cudnn = use_cudnn
+        # It owns the weights and is the cuDNN path. With use_cudnn=True it raises, never falls back.
+        self.stock = keras.layers.LSTM(
+            units,
+            return_sequences=True,
+            return_state=True,
+            use_cudnn=True,
+            recurrent_initializer="glorot_uniform",
+            unit_forget_bias=False,
+            name="stock",
+        )
+
+    def build(self, inputs_shape: tuple[int | None, ...]) -> None:
+        self.stock.build((None, None, inputs_shape[-1]))
+
+    def call(
+        self, inputs: tf.Tensor, lengths: tf.Tensor | None = None, state: Any = None, unroll: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """inputs [frames, batch, size] -> outputs [frames, batch, units], and the last h and c.
+
+        Outputs past a clip's length are arbitrary, and so is the last state of a padded clip.
+        `unroll` gives plain ops with no loop, for export; the number of frames must be fixed.
+        """
+        frames, batch = tf.shape(inputs)[0], tf.shape(inputs)[1]
+        h, c = state if state is not None else [tf.zeros([batch, self.units], inputs.dtype)] * 2
+        use_cudnn = bool(tf.config.list_logical_devices("GPU")) if self.use_cudnn is None else self.use_cudnn
+        if use_cudnn and not unroll:
+            mask = None if lengths is None else tf.sequence_mask(lengths, frames)
+            outputs, h, c = self.stock(tf.transpose(inputs, [1, 0, 2]), initial_state=[h, c], mask=mask)
+            return tf.transpose(outputs, [1, 0, 2]), h, c
+
+        cell = self.stock.cell
+        recurrent_kernel = tf.convert_to_tensor(cell.recurrent_kernel)
+        projected = tf.nn.bias_add(tf.matmul(tf.reshape(inputs, [-1, inputs.shape[-1]]), cell.kernel), cell.bias)
+        if not unroll:
+            return _recurrence(tf.reshape(projected, [frames, batch, 4 * self.units]), h, c, recurrent_kernel)
+        unrolled = []
+        for frame in tf.split(projected, inputs.shape[0]):
+            h, c, _ = _cell(frame, h, c, recurrent_kernel)
+            unrolled.append(h)
+        return tf.reshape(tf.concat(unrolled, axis=0), [inputs.shape[0], -1, self.units]), h, c

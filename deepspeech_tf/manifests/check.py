@@ -1,0 +1,187 @@
+"""Check a whole corpus before step 1, and report all that is wrong with it together."""
+
+import csv
+import io
+import itertools
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from deepspeech_tf import console, files
+from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.config.schema import DataOptions, FeatureOptions
+from deepspeech_tf.console import count, log
+from deepspeech_tf.errors import UserError, explain_os_error
+from deepspeech_tf.features import count_frames
+from deepspeech_tf.manifests.characters import UnknownCharacters
+from deepspeech_tf.manifests.corpus import ClipSet, Corpus, Listing
+from deepspeech_tf.manifests.csv import as_text_cell
+from deepspeech_tf.manifests.probe import Fault, Probe, probe_clips
+from deepspeech_tf.manifests.sample import Sample
+
+SKIPPED_FILE = "skipped_clips.csv"
+_EXAMPLES_OF_EACH_KIND = 5
+
+
+@dataclass(frozen=True)
+class _Skip:
+    sample: Sample
+    fault: Fault
+
+
+def frames_needed(labels: Sequence[int]) -> int:
+    """CTC spends a frame on each label, and one on the blank between doubled labels."""
+    return len(labels) + sum(one == other for one, other in itertools.pairwise(labels))
+
+
+def check_corpus(
+    listings: Sequence[Listing],
+    alphabet: Alphabet,
+    features: FeatureOptions,
+    options: DataOptions,
+    *,
+    alphabet_is_fixed: bool = False,
+    folder: Path = Path(),
+) -> Corpus:
+    """The usable clips. Skipped ones are announced and listed in a file, by default in `folder`."""
+    unknown = UnknownCharacters(alphabet, alphabet_is_fixed)
+    formats: Counter[tuple[int, int]] = Counter()
+    sets, all_skips, errors = [], [], []
+    for listing in listings:
+        clips, skips = _check_set(listing, alphabet, features, unknown, formats)
+        all_skips += skips
+        sets.append(_limited(clips, options))
+        if skips:
+            log.warning("%s", _describe_skips(listing, skips))
+        errors += _too_many(listing, clips, len(skips), options.max_skipped_share)
+    _list_skips(all_skips, Path(options.skipped_clips_file or folder / SKIPPED_FILE))
+    if problems := [problem for problem in (unknown.report(), *errors) if problem]:
+        raise UserError("\n".join(problems))
+    _announce_formats(formats, features.audio_sample_rate)
+    _warn_of_overlap(sets)
+    return Corpus(sets)
+
+
+def describe_set(clips: ClipSet) -> str:
+    return (
+        f"{clips.role.capitalize()} set {clips.name}: {count(len(clips), 'clip')} of {clips.seconds.min():.1f} "
+        f"to {clips.seconds.max():.1f} s, {console.duration(float(clips.seconds.sum()))} in all."
+    )
+
+
+def _check_set(
+    listing: Listing,
+    alphabet: Alphabet,
+    features: FeatureOptions,
+    unknown: UnknownCharacters,
+    formats: Counter[tuple[int, int]],
+) -> tuple[ClipSet, list[_Skip]]:
+    usable, lengths, skips = [], [], []
+    probes = probe_clips(listing.samples, features.audio_sample_rate)
+    shown = console.progress(probes, f"Checking the {listing.role} clips", len(listing.samples))
+    for sample, probe in zip(listing.samples, shown, strict=True):
+        labels, strangers = alphabet.spell(sample.transcript)
+        if strangers:
+            unknown.add(sample, strangers)
+        result = _fitted(probe, sample, labels, features)
+        if isinstance(result, Fault):
+            skips.append(_Skip(sample, result))
+        else:
+            usable.append(sample)
+            lengths.append(result.num_samples)
+            formats[result.file_rate, result.file_channels] += 1
+    order = np.argsort(lengths, kind="stable")
+    frames = np.array([count_frames(lengths[index], features) for index in order], np.int32)
+    seconds = np.array(lengths)[order] / features.audio_sample_rate
+    return ClipSet(listing.role, listing.name, [usable[index] for index in order], frames, seconds), skips
+
+
+def _fitted(probe: Probe | Fault, sample: Sample, labels: list[int], features: FeatureOptions) -> Probe | Fault:
+    if isinstance(probe, Fault):
+        return probe
+    if not sample.transcript:
+        return Fault("without a transcript", "its transcript is empty")
+    frames, needed = count_frames(probe.num_samples, features), max(1, frames_needed(labels))
+    if frames < needed:
+        seconds = probe.num_samples / features.audio_sample_rate
+        return Fault("too short", f"its {seconds:.2f} s give {frames} frames, and its transcript needs {needed}")
+    return probe
+
+
+def _limited(clips: ClipSet, options: DataOptions) -> ClipSet:
+    role = "dev" if clips.role == "metrics" else clips.role
+    limit = getattr(options, f"limit_{role}") or len(clips)
+    order = np.arange(len(clips))[:: -1 if getattr(options, f"reverse_{role}") else 1][:limit]
+    if limit < len(clips):
+        log.info("--limit_%s keeps %d of the %s of %s.", role, limit, count(len(clips), "clip"), clips.name)
+    return ClipSet(clips.role, clips.name, [clips.samples[i] for i in order], clips.frames[order], clips.seconds[order])
+
+
+def _describe_skips(listing: Listing, skips: list[_Skip]) -> str:
+    kinds = Counter(skip.fault.kind for skip in skips)
+    tally = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
+    lines = [f"Skipped {len(skips):,} of {count(len(listing.samples), 'clip')} in {listing.name}: {tally}."]
+    for kind in kinds:
+        examples = [skip for skip in skips if skip.fault.kind == kind][:_EXAMPLES_OF_EACH_KIND]
+        lines += [f"  {skip.sample.place}: {skip.sample.name}: {skip.fault.cause}" for skip in examples]
+    if "missing" in kinds:
+        lines.append("  Relative paths start at the CSV's folder.")
+    return "\n".join(lines)
+
+
+def _too_many(listing: Listing, clips: ClipSet, skipped: int, allowed_share: float) -> list[str]:
+    share = skipped / len(listing.samples)
+    emptied = {sample.manifest for sample in listing.samples} - {sample.manifest for sample in clips.samples}
+    if emptied:
+        return [f"{path} has no usable clip. Mend its clips, or leave it out." for path in sorted(emptied)]
+    if share > allowed_share:
+        return [
+            f"{share:.1%} of the clips in {listing.name} are unusable, more than --max_skipped_share "
+            f"({allowed_share:.1%}). Mend or remove those rows, or go on without them: "
+            f"--max_skipped_share {np.ceil(share * 100) / 100:g}"
+        ]
+    return []
+
+
+def _list_skips(skips: list[_Skip], path: Path) -> None:
+    header = "manifest,line,clip,kind,cause\n"
+    try:
+        if not skips:
+            # A list from an earlier run would name clips that have since been mended.
+            if path.is_file() and os.access(path, os.W_OK) and path.read_bytes().startswith(header.encode()):
+                files.write_text(path, header)
+            return
+        content = io.StringIO()
+        rows = ((skip.sample.manifest, str(skip.sample.line), skip.sample.name, *skip.fault) for skip in skips)
+        csv.writer(content, lineterminator="\n").writerows(map(as_text_cell, row) for row in rows)
+        files.write_text(path, header + content.getvalue())
+        log.warning("Every skipped clip is listed in %s.", path)
+    except OSError as error:
+        log.warning("Skipped clips cannot be listed. %s See --skipped_clips_file.", explain_os_error(error))
+
+
+def _announce_formats(formats: Counter[tuple[int, int]], rate: int) -> None:
+    rates: Counter[int] = Counter()
+    for (file_rate, _), number in formats.items():
+        rates[file_rate] += number
+    if set(rates) != {rate}:
+        mix = ", ".join(f"{number:,} at {file_rate} Hz" for file_rate, number in rates.most_common())
+        log.info("Clips are resampled to the model's %d Hz: %s.", rate, mix)
+    if mixed := sum(number for (_, channels), number in formats.items() if channels > 1):
+        log.info("%s with several channels will be mixed to mono.", count(mixed, "clip"))
+
+
+def _warn_of_overlap(sets: list[ClipSet]) -> None:
+    trained = {os.path.abspath(each.name) for clips in sets if clips.role == "train" for each in clips.samples}
+    for clips in sets:
+        if clips.role in ("dev", "test") and (
+            shared := sum(os.path.abspath(each.name) in trained for each in clips.samples)
+        ):
+            log.warning(
+                "The %s set %s shares %s with the training set, so its scores will look too good.",
+                *(clips.role, clips.name, count(shared, "clip")),
+            )

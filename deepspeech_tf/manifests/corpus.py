@@ -1,0 +1,100 @@
+"""The sets that a command names: as listed in their files, and as usable clips once checked."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deepspeech_tf import text
+from deepspeech_tf.alphabet import Alphabet, build_alphabet
+from deepspeech_tf.config.schema import DataOptions
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.read import read_manifest
+from deepspeech_tf.manifests.sample import Sample
+
+ROLES = ("train", "dev", "metrics", "test")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The rows of one set, not yet checked. All training files make one set; any other file is its own."""
+
+    role: str
+    name: str
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class ClipSet:
+    """Usable clips, shortest first unless the set is reversed."""
+
+    role: str
+    name: str
+    samples: Sequence[Sample]
+    frames: np.ndarray  # [clips]
+    seconds: np.ndarray  # [clips]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def fingerprint(self) -> str:
+        """Changes with the clips' lengths or texts, but not when the corpus moves to another folder."""
+        digest = hashlib.sha256(self.frames.astype("<i8").tobytes())
+        for sample in self.samples:
+            digest.update(sample.transcript.encode() + b"\n")
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sets: list[ClipSet]
+
+    def with_role(self, *roles: str) -> list[ClipSet]:
+        return [each for each in self.sets if each.role in roles]
+
+
+def read_listings(options: DataOptions, normalize_text: bool) -> list[Listing]:
+    """Read every file that the options name, and report all the unreadable ones together."""
+    listings, faults = [], []
+    for role in ROLES:
+        by_file: dict[str, list[Sample]] = {}
+        for path in getattr(options, f"{role}_files"):
+            try:
+                if not os.path.exists(path) and "://" not in path:
+                    raise UserError(f"--{role}_files: {path} does not exist. Check the path.")
+                if path in by_file and role != "train":
+                    raise UserError(f"--{role}_files names {path} twice. Name it once.")
+                by_file.setdefault(path, []).extend(_read(path, normalize_text))
+            except UserError as error:
+                faults.append(str(error))
+        if role == "train" and by_file:
+            by_file = {", ".join(by_file): [sample for samples in by_file.values() for sample in samples]}
+        listings += [Listing(role, name, samples) for name, samples in by_file.items()]
+    if faults:
+        raise UserError("\n".join(dict.fromkeys(faults)))
+    return listings
+
+
+def _read(path: str, normalize_text: bool) -> list[Sample]:
+    samples = read_manifest(path)
+    if not samples:
+        raise UserError(f"{path} lists no clips. Add rows below its header, or leave the file out.")
+    if normalize_text:
+        return [dataclasses.replace(each, transcript=text.normalize(each.transcript)) for each in samples]
+    return samples
+
+
+def transcripts(listings: Sequence[Listing]) -> Iterator[str]:
+    return (sample.transcript for listing in listings for sample in listing.samples)
+
+
+def alphabet_from_data(listings: Sequence[Listing]) -> Alphabet:
+    alphabet = build_alphabet(transcripts(listings))
+    log.info("No alphabet was given, so one is built from the data, with %s.", alphabet.summary())
+    if any(label.isupper() for label in alphabet.labels):
+        log.warning("That alphabet has capitals, which make the model's task harder. See --normalize_text.")
+    return alphabet

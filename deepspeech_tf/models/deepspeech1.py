@@ -1,0 +1,90 @@
+"""DeepSpeech's network: three dense layers, one forward LSTM, a dense layer and the output layer."""
+
+from typing import Any
+
+from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
+from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
+from deepspeech_tf.lstm import FastLSTM
+
+WINDOW_SIZE = (2 * CONTEXT_FRAMES + 1) * NUM_COEFFICIENTS
+LAYER_NORM_EPSILON = 1e-12  # DeepSpeech's; Keras's default of 1e-3 moves the logits by 0.6
+
+
+class Dense(keras.layers.Layer):
+    """[rows, inputs] -> [rows, units]. A hidden layer adds the clipped ReLU, layer norm and dropout."""
+
+    def __init__(self, units: int, hidden: ModelOptions | None, dropout_rate: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = units
+        self.hidden = hidden
+        self.dropout_rate = dropout_rate
+
+    def build(self, inputs_shape: tuple[int | None, ...]) -> None:
+        self.kernel = self.add_weight(shape=(inputs_shape[-1], self.units), initializer="glorot_uniform", name="kernel")
+        self.bias = self.add_weight(shape=(self.units,), initializer="zeros", name="bias")
+        if self.hidden and self.hidden.layer_norm:
+            self.gamma = self.add_weight(shape=(self.units,), initializer="ones", name="gamma")
+            self.beta = self.add_weight(shape=(self.units,), initializer="zeros", name="beta")
+
+    def call(self, inputs: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
+        x = tf.nn.bias_add(tf.matmul(inputs, self.kernel), self.bias)
+        if not self.hidden:
+            return x
+        x = tf.minimum(tf.nn.relu(x), self.hidden.relu_clip)
+        if self.hidden.layer_norm:
+            x -= tf.reduce_mean(x, axis=1, keepdims=True)
+            x *= tf.math.rsqrt(tf.reduce_mean(x * x, axis=1, keepdims=True) + LAYER_NORM_EPSILON)
+            x = x * self.gamma + self.beta
+        if seed is not None and self.dropout_rate:
+            x = tf.nn.experimental.stateless_dropout(x, self.dropout_rate, seed)
+        return x
+
+
+class DeepSpeech1(keras.Model):
+    def __init__(self, options: ModelOptions, num_classes: int, dropout: DropoutOptions) -> None:
+        super().__init__(name="deepspeech1")
+        width = options.n_hidden
+        typed_rates = (
+            dropout.dropout_rate,
+            dropout.dropout_rate2,
+            dropout.dropout_rate3,
+            dropout.dropout_rate6,
+        )
+        rates = [rate if rate >= 0 else dropout.dropout_rate for rate in typed_rates]
+        self.layer_1 = Dense(width, options, rates[0], name="layer_1")
+        self.layer_2 = Dense(width, options, rates[1], name="layer_2")
+        self.layer_3 = Dense(width, options, rates[2], name="layer_3")
+        self.lstm = FastLSTM(width, name="lstm")
+        self.layer_5 = Dense(width, options, rates[3], name="layer_5")
+        self.layer_6 = Dense(num_classes, None, name="layer_6")
+        for layer in self.layers:
+            layer.build((None, WINDOW_SIZE if layer is self.layer_1 else width))
+        self.built = True
+
+    def call(self, features: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
+        """features [batch, frames, coefficients] -> time-major logits [frames, batch, classes].
+
+        Dropout is on if there is a `seed` [2], and depends on nothing else, so a resumed run is exact.
+        """
+        frames = tf.shape(features)[1]
+        features = tf.where(tf.sequence_mask(lengths, frames)[:, :, None], features, 0.0)
+        padded = tf.pad(tf.transpose(features, [1, 0, 2]), [[CONTEXT_FRAMES] * 2, [0, 0], [0, 0]])
+        windows = tf.concat([padded[i : i + frames] for i in range(2 * CONTEXT_FRAMES + 1)], axis=2)
+        return self._layers_on(windows, seed, lengths=lengths)[0]
+
+    def stream(
+        self, windows: tf.Tensor, h: tf.Tensor, c: tf.Tensor, unroll: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """windows [frames, batch, WINDOW_SIZE] and the LSTM's state -> logits and its next state."""
+        return self._layers_on(windows, None, state=[h, c], unroll=unroll)
+
+    def _layers_on(self, windows: tf.Tensor, seed: tf.Tensor | None, **lstm_arguments: Any) -> tuple[Any, Any, Any]:
+        seeds = [None] * 4 if seed is None else tf.unstack(tf.random.split(seed, 4))
+        frames = windows.shape[0] or tf.shape(windows)[0]
+        x = self.layer_1(tf.reshape(windows, [-1, WINDOW_SIZE]), seed=seeds[0])
+        x = self.layer_2(x, seed=seeds[1])
+        x = self.layer_3(x, seed=seeds[2])
+        x, h, c = self.lstm(tf.reshape(x, [frames, -1, self.lstm.units]), **lstm_arguments)
+        x = self.layer_5(tf.reshape(x, [-1, self.lstm.units]), seed=seeds[3])
+        return tf.reshape(self.layer_6(x), [frames, -1, self.layer_6.units]), h, c

@@ -1,0 +1,66 @@
+"""The checks that need no TensorFlow, so that a slip in a command is caught at once."""
+
+import dataclasses
+
+from deepspeech_tf import audio, files
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.option import options_by_name, options_of
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.corpus import Listing, read_listings
+from deepspeech_tf.manifests.split import with_auto_split
+
+# Flags that act only together with another.
+_NEEDS = {
+    "early_stop": "dev_files",
+    "es_epochs": "early_stop",
+    "reduce_lr_on_plateau": "dev_files",
+    "plateau_epochs": "reduce_lr_on_plateau",
+    "plateau_reduction": "reduce_lr_on_plateau",
+    "freeze_epochs": "freeze_source_layers",
+    "test_output_file": "test_files",
+    "dev_files": "train_files",
+    "metrics_files": "train_files",
+}
+
+
+def check(config: Config) -> tuple[Config, list[Listing]]:
+    """The config with --auto_input_dataset resolved, and the rows of the sets that will be used."""
+    data = with_auto_split(config.data)
+    _warn_of_idle_flags(dataclasses.replace(config, data=data))
+    if not data.train_files:
+        data = dataclasses.replace(data, dev_files=(), metrics_files=())
+    if not (data.train_files or data.test_files or config.export.export_dir or config.testing.one_shot_infer):
+        raise UserError("There is nothing to do. Pass --train_files, --test_files or --export_dir; see --help.")
+    if data.train_files:
+        flag = "save_checkpoint_dir" if config.checkpoints.save_checkpoint_dir else "checkpoint_dir"
+        if config.save_dir.is_file():
+            raise UserError(
+                f"--{flag} {config.save_dir} is a file. To start from a model file, pass it as "
+                "--load_checkpoint_dir, with a folder as --save_checkpoint_dir."
+            )
+        files.require_writable(config.save_dir, flag, folder=True)
+        if config.checkpoints.load_evaluate == "best" and not data.dev_files:
+            raise UserError("--load_evaluate best needs --dev_files to choose the best by. Add them, or leave it out.")
+        if config.training.summary_dir:
+            files.require_writable(config.training.summary_dir, "summary_dir", folder=True)
+    if config.testing.test_output_file:
+        files.require_writable(config.testing.test_output_file, "test_output_file", folder=False)
+    if config.testing.one_shot_infer:
+        audio.require_audio(config.testing.one_shot_infer)
+    return dataclasses.replace(config, data=data), read_listings(data, config.text.normalize_text)
+
+
+def _warn_of_idle_flags(config: Config) -> None:
+    known = options_by_name(Config.sections().values())
+    values = {name: value for section in Config.sections() for name, value in vars(getattr(config, section)).items()}
+    needs = dict(_NEEDS)
+    if not config.data.train_files:
+        sections = (config.training, config.dropout, config.saving, config.transfer)
+        needs |= {each.name: "train_files" for section in sections for each in options_of(type(section))}
+    idle: dict[str, list[str]] = {}
+    for name, needed in needs.items():
+        if values[name] != known[name].default and not values[needed]:
+            idle.setdefault(needed, []).append(f"--{name}")
+    for needed, names in idle.items():
+        log.warning("No effect without --%s: %s.", needed, ", ".join(names))

@@ -1,0 +1,144 @@
+"""What the user sees while training: speed, time left, and what holds the run back.
+
+It is fed sums that the loop has already read, and so never waits for the device itself.
+"""
+
+import statistics
+import time
+from collections import Counter
+from datetime import datetime, timedelta
+from typing import Any
+
+from tqdm import tqdm
+
+from deepspeech_tf import console, machine
+from deepspeech_tf.console import duration, log
+from deepspeech_tf.doctor.gpu_meter import GpuMeter, GpuSample
+from deepspeech_tf.training import hints
+from deepspeech_tf.training.progress import Tally
+from deepspeech_tf.training.setup import Setup
+
+JUDGE_AFTER_S = 10.0  # of steady steps, before projecting the run or giving a hint
+LONG_RUN_S = 24 * 3600
+_FORWARD_SHARE = 1 / 3  # of a training step's work: the guess at validation until it has been timed
+
+
+class Meter:
+    def __init__(self, setup: Setup, last_epoch: int) -> None:
+        self._setup = setup
+        self._last_epoch = last_epoch
+        self._gpu = GpuMeter.open() if setup.runtime.on_gpu else None
+        if setup.runtime.on_gpu and not self._gpu:
+            log.warning("NVML does not answer, so the GPU's utilisation cannot be watched.")
+        self.steady = Tally()  # every step of this process but those that set up
+        self.hint: str | None = None
+        self._epochs_seen = 0
+        self._between_epochs_s: float | None = None
+        self._projected = False
+        self._bar: tqdm[Any] | None = None
+        self._last_line = time.monotonic()
+
+    def start_epoch(self, num_batches: int) -> None:
+        self._title = f"Epoch {self._setup.progress.epoch + 1}/{self._last_epoch}"
+        self._num_batches = num_batches
+        self._epoch_audio_s = float(self._setup.corpus.with_role("train")[0].seconds.sum())
+        self._epoch_steady = Tally()
+        self._setup_seconds = 0.0
+        self._gpu_samples: list[GpuSample] = []
+        if console.bars_shown():
+            layout = "{desc} |{bar}| {n}/{total}{postfix}"
+            self._bar = tqdm(desc=self._title, total=num_batches, bar_format=layout, leave=False, dynamic_ncols=True)
+
+    def record_setup(self, steps: Tally) -> None:
+        self._setup_seconds += steps.seconds
+        log.info("The first step took %s with its set-up, and is left out of the speeds.", duration(steps.seconds))
+
+    def record(self, steps: Tally) -> None:
+        self.steady.add(steps)
+        self._epoch_steady.add(steps)
+        if self._gpu and (sample := self._gpu.sample()):
+            self._gpu_samples.append(sample)
+        tally = self._setup.progress.tally
+        status = f"loss {tally.mean_loss:.2f}, {self._speeds()}"
+        if self._bar is not None:
+            self._bar.n = tally.batches
+            self._bar.set_postfix_str(status)
+        elif time.monotonic() - self._last_line > console.PLAIN_LINE_INTERVAL_S:
+            self._last_line = time.monotonic()
+            log.info("%s, batch %d/%d: %s", self._title, tally.batches, self._num_batches, status)
+        if self.steady.seconds >= JUDGE_AFTER_S:
+            self._judge()
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def figures(self) -> dict[str, Any]:
+        """Of the epoch under way, for its record."""
+        steady = self._epoch_steady
+        return {
+            "setup_seconds": self._setup_seconds,
+            "audio_seconds_per_second": steady.audio_seconds / steady.seconds if steady.batches else None,
+            "clips_per_second": steady.clips / steady.seconds if steady.batches else None,
+            "peak_memory_bytes": machine.peak_memory_bytes(),
+            "gpu_utilisation": self._gpu_utilisation(),
+            "gpu_memory_bytes": max((each.memory_used_bytes for each in self._gpu_samples), default=None),
+        }
+
+    def end_epoch(self, scores: str, between_epochs_s: float) -> None:
+        """`between_epochs_s` is what validating and saving took."""
+        self._epochs_seen += 1
+        self._between_epochs_s = between_epochs_s
+        self._last_line = time.monotonic()
+        log.info("%s: %s%s", self._title, scores, f" | {self._speeds()}" if self.steady.batches else "")
+
+    def _recent(self) -> Tally:
+        """This epoch's steps once there are enough, since the first epoch's short clips are untypical."""
+        enough = self._epoch_steady.batches >= max(1, self._num_batches // 4)
+        return self._epoch_steady if enough else self.steady
+
+    def seconds_left(self) -> float:
+        setup, recent = self._setup, self._recent()
+        epochs = 0 if setup.progress.stopped_early else self._last_epoch - setup.progress.epoch
+        rate = recent.audio_seconds / recent.seconds
+        between = self._between_epochs_s
+        if between is None:
+            scored = sum(float(clips.seconds.sum()) for clips in setup.corpus.with_role("dev", "metrics"))
+            between = scored * _FORWARD_SHARE / rate
+        return max(0.0, epochs * (self._epoch_audio_s / rate + between) - setup.progress.tally.audio_seconds / rate)
+
+    def _speeds(self) -> str:
+        recent = self._recent()
+        clips, audio = recent.clips / recent.seconds, recent.audio_seconds / recent.seconds
+        return f"{clips:.1f} clips/s, {audio:.1f} audio s/s, {duration(self.seconds_left())} left"
+
+    def _gpu_utilisation(self) -> float | None:
+        known = [each.utilisation for each in self._gpu_samples if each.utilisation is not None]
+        return statistics.fmean(known) if known else None
+
+    def _judge(self) -> None:
+        setup, recent = self._setup, self._recent()
+        left = self.seconds_left()
+        if not self._projected:
+            self._projected = True
+            # No date can be given to a run of centuries.
+            end = f", until {datetime.now() + timedelta(seconds=left):%Y-%m-%d %H:%M}" if left < 1e9 else ""
+            projection = f"At this speed the run needs another {duration(left)}{end}."
+            if left > LONG_RUN_S:
+                log.warning("%s %s", projection, hints.long_run_fix(setup.runtime.on_gpu))
+            else:
+                log.info("%s", projection)
+        if self.hint is None and recent.seconds >= JUDGE_AFTER_S / 2:
+            peak, total = machine.peak_memory_bytes(), machine.total_memory_bytes()
+            reasons = Counter(reason for each in self._gpu_samples for reason in each.throttling)
+            readings = hints.Readings(
+                recent.input_wait_seconds / recent.seconds,
+                peak / total if peak and total else 0.0,
+                self._gpu_utilisation(),
+                tuple(reason for reason, times in reasons.items() if 2 * times > len(self._gpu_samples)),
+            )
+            filling_cache = bool(setup.config.data.feature_cache) and not self._epochs_seen
+            self.hint = hints.hint(readings, setup.config, filling_cache)
+            if self.hint:
+                log.warning("%s", self.hint)

@@ -1,0 +1,179 @@
+"""Where training starts: from the save folder's last checkpoint, from another model, or from scratch.
+
+Deciding changes nothing on disk.
+"""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from deepspeech_tf.alphabet import typed_alphabet
+from deepspeech_tf.checkpoints import foreign, sources
+from deepspeech_tf.checkpoints.archive import Checkpoint
+from deepspeech_tf.checkpoints.store import CheckpointStore
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.checkpoints.transfer import Transfer
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.console import count, log
+from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.corpus import Listing, alphabet_from_data, transcripts
+from deepspeech_tf.training.progress import Progress, Tally
+
+
+@dataclass
+class Origin:
+    spec: ModelSpec
+    progress: Progress
+    resumed: Checkpoint | None = None
+    transfer: Transfer | None = None
+
+    @property
+    def alphabet_is_fixed(self) -> bool:
+        return self.resumed is not None or (self.transfer is not None and not self.transfer.drop)
+
+
+def decide(config: Config, listings: Sequence[Listing]) -> Origin:
+    store, which = CheckpointStore(config.save_dir), config.saving.load_train
+    separate = config.load_dir.resolve() != config.save_dir.resolve()
+    if separate and which != "init" and not sources.holds_model(config.load_dir):
+        sources.open_model(config.load_dir, "auto")  # raises, with the best account of what is there
+    if store.paths():
+        last = store.open("last", with_optimizer=True)
+        finished = store.finished_with(last)
+        # `init` and `best` act when a run begins. They must not act again when it is resumed.
+        same_run = not finished and last.progress["command"] == _command_id(config)
+        if which != "init" or same_run:
+            return _resume(config, store, last, separate and which != "init", finished, same_run)
+    elif separate and foreign.holds_foreign(config.save_dir):
+        log.warning("The model that is already in %s is not ours, and is not loaded.", config.save_dir)
+    if which != "init" and (separate or foreign.holds_foreign(config.load_dir)):
+        return _from_source(config, listings, separate)
+    return _from_scratch(config, listings, separate)
+
+
+def _command_id(config: Config) -> str:
+    options = sorted(item for item in config.given.items() if not hasattr(config.general, item[0]))
+    return hashlib.sha256(ascii(options).encode()).hexdigest()[:16]
+
+
+def _new_progress(config: Config) -> Progress:
+    return Progress(config.training.learning_rate, config.training.learning_rate, command=_command_id(config))
+
+
+def _source_paths(config: Config) -> list[str]:
+    """Both ways of finding the source, so that it is known again after the two folders have moved."""
+    source = config.load_dir.resolve()
+    same_drive = source.drive == config.save_dir.resolve().drive
+    return [str(source), os.path.relpath(source, config.save_dir.resolve()) if same_drive else str(source)]
+
+
+def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> Origin:
+    which = config.saving.load_train
+    for name, value in vars(config.transfer).items():
+        if value:
+            why = "--load_train init loads none" if which == "init" else f"{config.load_dir} holds none"
+            raise UserError(f"--{name} needs a model to start from, and {why}. See --load_checkpoint_dir.")
+    if which in ("best", "last"):
+        raise UserError(f"--load_train {which}: {config.load_dir} holds no checkpoint. Leave the flag out.")
+    if separate:
+        log.warning("With --load_train init, %s is not loaded.", config.load_dir)
+    why = "--load_train is init" if which == "init" else f"{config.save_dir} holds no checkpoint"
+    log.info("Training from scratch, since %s.", why)
+    alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
+    return Origin(ModelSpec(config.model, config.features, alphabet), _new_progress(config))
+
+
+def _needs_own_folder(config: Config) -> UserError:
+    return UserError(
+        "--drop_source_layers would put the new model in the folder of the one it starts from. "
+        f"Pass --load_checkpoint_dir {config.load_dir} and a new --save_checkpoint_dir."
+    )
+
+
+def _from_source(config: Config, listings: Sequence[Listing], separate: bool) -> Origin:
+    options, path = config.transfer, config.load_dir
+    if options.drop_source_layers and not separate:
+        raise _needs_own_folder(config)
+    if options.keep_shared_labels and not options.drop_source_layers:
+        raise UserError("--keep_shared_labels starts a new output layer. Add --drop_source_layers 1.")
+    model = sources.open_model(path, config.saving.load_train)
+    shared_with = None
+    if not options.drop_source_layers:
+        alphabet = sources.same_alphabet(model, path, config)
+    else:
+        typed = typed_alphabet(config.text)
+        needs_own = options.keep_shared_labels or typed is None
+        own = sources.source_alphabet(model, path, config, None) if needs_own else None
+        if typed is None and own is not None and not any(own.spell(t)[1] for t in transcripts(listings)):
+            log.info("No alphabet was given. The source's covers the data, so it is kept.")
+            typed = own
+        alphabet = typed or alphabet_from_data(listings)
+        if options.keep_shared_labels:
+            if own is None:
+                raise sources.unknown_alphabet(model)
+            if options.drop_source_layers > 1:
+                log.warning("--keep_shared_labels helps little here: the layer that fed those columns is fresh.")
+            shared_with = own
+    spec = sources.spec_of(model, config, alphabet)
+    log.info("Starting from %s. The step count, the rate and the optimiser start afresh.", model.description)
+    progress = _new_progress(config)
+    progress.source, progress.dropped_layers = _source_paths(config), options.drop_source_layers
+    return Origin(spec, progress, transfer=Transfer(model, options.drop_source_layers, shared_with))
+
+
+def _resume(
+    config: Config, store: CheckpointStore, last: Checkpoint, separate: bool, finished: bool, same_run: bool
+) -> Origin:
+    progress = Progress.from_stored(last.progress)
+    _check_same_source(config, progress, separate)
+    spec = sources.spec_of(last.model, config, sources.same_alphabet(last.model, store.folder, config))
+    if finished:
+        progress.run_start_epoch = progress.epoch
+        if progress.stopped_early:
+            progress.stopped_early, progress.epochs_without_progress = False, 0
+        log.info(
+            "The run in %s has finished, after %s. Training %d more.",
+            *(store.folder, count(progress.epoch, "epoch"), config.training.epochs),
+        )
+    if config.saving.load_train == "best" and not same_run:
+        last = store.open("best", with_optimizer=True)
+        progress.tally = Tally()
+    batches = progress.tally.batches
+    within = f", {batches:,} batches into epoch {progress.epoch + 1}" if batches else ""
+    log.info("Resuming from %s%s.", last.model.description, within)
+    if progress.dropped_layers and config.transfer.drop_source_layers:
+        log.info("Layers were dropped when this run began, and are not dropped again.")
+    _settle_rate(config, progress, same_run)
+    progress.command = _command_id(config)
+    return Origin(spec, progress, resumed=last)
+
+
+def _check_same_source(config: Config, progress: Progress, separate: bool) -> None:
+    """Resuming must not quietly take the place of the transfer that the flags ask for."""
+    drop = config.transfer.drop_source_layers
+    if drop and not separate and not progress.dropped_layers:
+        raise _needs_own_folder(config)
+    if separate and not set(progress.source) & set(_source_paths(config)):
+        began = f"from {progress.source[0]}" if progress.source else "from scratch"
+        flag, wanted = "--load_checkpoint_dir", f"start from {config.load_dir}"
+    elif drop and drop != progress.dropped_layers:
+        began = f"with {count(progress.dropped_layers, 'layer')} dropped"
+        flag, wanted = "--drop_source_layers", f"drop {drop}"
+    else:
+        return
+    raise UserError(
+        f"{config.save_dir} holds a run that began {began}. To resume it, leave out {flag}. "
+        f"To {wanted}, use a new --save_checkpoint_dir."
+    )
+
+
+def _settle_rate(config: Config, progress: Progress, same_run: bool) -> None:
+    typed = config.given.get("learning_rate", progress.initial_learning_rate)
+    forced = config.training.force_initialize_learning_rate and not same_run
+    if forced or typed != progress.initial_learning_rate:
+        rate = config.training.learning_rate
+        log.info("--learning_rate %g replaces the stored rate of %g.", rate, progress.learning_rate)
+        progress.learning_rate = progress.initial_learning_rate = rate
+    else:
+        log.info("Keeping the stored learning rate of %g.", progress.learning_rate)

@@ -1,0 +1,50 @@
+"""Exact times of a step's phases. Taking them waits for the device, so it is done only on request."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from deepspeech_tf.backend import tf
+from deepspeech_tf.pipeline import BATCH_SPEC, Batch
+from deepspeech_tf.training.step import TrainStep
+
+
+def seconds_taken(function: Callable[[], Any]) -> float:
+    """Until the device has finished, not just until the work was handed to it."""
+    start = time.perf_counter()
+    function()
+    tf.test.experimental.sync_devices()
+    return time.perf_counter() - start
+
+
+class PhaseTimer:
+    """Runs ever longer beginnings of the step on one batch, without changing any weight."""
+
+    def __init__(self, step: TrainStep) -> None:
+        self.step = step
+
+        def traced(part: Callable[[Batch, tf.Tensor], Any]) -> Any:
+            return tf.function(
+                lambda batch: step.strategy.run(part, (batch, tf.constant(0, tf.int64))),
+                input_signature=[BATCH_SPEC],
+                autograph=False,
+            )
+
+        self._parts = {
+            "forward": traced(step.logits),
+            "loss": traced(step.losses),
+            "backward": traced(step.gradients),
+        }
+        self._warm = False
+
+    def phases(self, batch: Batch, whole_step_s: float) -> dict[str, float]:
+        """Seconds of forward, loss, backward and update, given those of the whole step on this batch."""
+        if not self._warm:
+            self._warm = True
+            self.phases(batch, whole_step_s)
+        ends = {name: seconds_taken(lambda: part(batch)) for name, part in self._parts.items()}  # noqa: B023
+        seconds, reached = {}, 0.0
+        for name, end in {**ends, "update": whole_step_s}.items():
+            seconds[name] = max(0.0, min(end, whole_step_s) - reached)
+            reached += seconds[name]
+        return seconds

@@ -1,0 +1,71 @@
+"""Steps whose results are still on the device. Reading waits for it, so they are read together."""
+
+import time
+
+import numpy as np
+
+from deepspeech_tf.backend import tf
+from deepspeech_tf.console import log
+from deepspeech_tf.manifests.corpus import ClipSet
+from deepspeech_tf.training.progress import Tally
+from deepspeech_tf.training.step import StepResult
+
+READ_INTERVAL_S = 1.0
+
+
+class StepWindow:
+    def __init__(self, clips: ClipSet) -> None:
+        self._clips = clips
+        self._pending: list[tuple[np.ndarray, StepResult]] = []
+        self._input_wait_s = 0.0
+        self._opened = time.perf_counter()
+        self.updates_refused_in_a_row = 0
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def add(self, indices: np.ndarray, result: StepResult, input_wait_s: float) -> None:
+        self._pending.append((indices, result))
+        self._input_wait_s += input_wait_s
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() - self._opened >= READ_INTERVAL_S
+
+    def restart_clock(self) -> None:
+        """After a chore, such as saving, that is no part of a step."""
+        self._opened = time.perf_counter()
+
+    def read(self) -> Tally:
+        """Sum up and empty the window, naming the clips that were kept out of the weights."""
+        batches, results = zip(*self._pending, strict=True)
+        losses = tf.concat([result.losses for result in results], axis=0).numpy().astype(np.float64)
+        applied = tf.stack([result.applied for result in results]).numpy()
+        indices = np.concatenate(batches)
+        counted = np.isfinite(losses) & np.repeat(applied, [len(batch) for batch in batches])
+        start = 0
+        for batch, was_applied in zip(batches, applied, strict=True):
+            self._announce(batch, np.isfinite(losses[start : start + len(batch)]), was_applied)
+            start += len(batch)
+        now = time.perf_counter()
+        tally = Tally(
+            batches=len(batches),
+            clips=len(indices),
+            nonfinite_clips=int((~counted).sum()),
+            loss=float(losses[counted].sum()),
+            audio_seconds=float(self._clips.seconds[indices].sum()),
+            seconds=now - self._opened,
+            input_wait_seconds=self._input_wait_s,
+        )
+        self._pending, self._input_wait_s, self._opened = [], 0.0, now
+        return tally
+
+    def _announce(self, batch: np.ndarray, finite: np.ndarray, applied: bool) -> None:
+        self.updates_refused_in_a_row = 0 if applied else self.updates_refused_in_a_row + 1
+        if applied and finite.all():
+            return
+        what, suspects = ("gradient", batch) if finite.all() else ("loss", batch[~finite])
+        outcome = "The rest of the batch was used" if applied else "The batch was left out, and no weight changed"
+        samples = (self._clips.samples[index] for index in suspects)
+        names = "".join(f"\n  {sample.place}: {sample.name}" for sample in samples)
+        log.warning("The %s of these clips is not finite. %s.%s", what, outcome, names)
