@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +59,6 @@ class Host:
     windows_driver: bool  # Windows has an NVIDIA driver, seen natively or from WSL2
     variables: dict[str, str]
     cpu_quota: float | None  # in cores
-    shared_memory_bytes: int | None
 
     @property
     def wsl(self) -> bool:
@@ -94,7 +92,6 @@ def probe() -> Host:
         system_path("/usr/lib/wsl/lib/libcuda.so.1"),
         Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "nvcuda.dll"),
     )
-    shared_memory = system_path("/dev/shm")
     return Host(
         platform=sys.platform,
         kernel=read(system_path("/proc/sys/kernel/osrelease")),
@@ -103,14 +100,12 @@ def probe() -> Host:
         module_version=version[1] if version else read(system_path("/sys/module/nvidia/version")),
         open_module="Open Kernel Module" in banner,
         secure_boot=any(
-            read(path).endswith("\x01")
-            for path in system_path("/sys/firmware/efi/efivars").glob("SecureBoot-*")
+            read(path).endswith("\x01") for path in system_path("/sys/firmware/efi/efivars").glob("SecureBoot-*")
         ),
         nodes=gpu_nodes(),
         windows_driver=any(map(os.path.exists, windows_drivers)),
         variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
         cpu_quota=_cpu_quota(),
-        shared_memory_bytes=shutil.disk_usage(shared_memory).total if os.path.isdir(shared_memory) else None,
     )
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import shutil
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Library:
     version: tuple[int, ...] = ()
     error: str = ""  # the loader's words
     other_series: str = ""  # a file such as libcudnn.so.8, when this one is missing
+    out_of_reach: str = ""  # a copy that pip put in another site-packages than TensorFlow's
 
     @property
     def missing(self) -> bool:
@@ -42,6 +44,7 @@ class Library:
 @dataclass(frozen=True)
 class Libraries:
     all: tuple[Library, ...] = ()
+    cudnn_cuda: int | None = None  # the major version of CUDA that cuDNN was built for
     ptxas: str = ""
     libdevice: str = ""
     failure: child.Failure | None = None
@@ -63,6 +66,7 @@ def probe(build: Build, patience_s: float = child.PATIENCE_S) -> Libraries:
     toolkits = [*map(Path, chosen), packages / "cuda_nvcc", Path("/usr/local/cuda"), Path("/opt/cuda")]
     return Libraries(
         tuple(Library(**{**each, "version": tuple(each["version"])}) for each in found),
+        cudnn_cuda=answer.facts.get("cudnn_cuda"),
         ptxas=_first(toolkits, "bin/ptxas") or shutil.which("ptxas") or "",
         libdevice=_first(toolkits, "nvvm/libdevice/libdevice.10.bc"),
         failure=answer.failure,
@@ -78,7 +82,11 @@ def in_child(send: child.Send, packages: str) -> None:
     searched = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     for name, package in REQUIRED.items():
         send(stage=f"loading {name}")
-        send(**{name: asdict(_load(name, [*searched, Path(packages, package, "lib")]))})
+        library = _load(name, [*searched, Path(packages, package, "lib")])
+        send(**{name: asdict(library)})
+        if name == CUDNN and library.path:
+            built_for = getattr(ctypes.CDLL(library.path), "cudnnGetCudartVersion", None)
+            send(cudnn_cuda=built_for and built_for() // 1000)
 
 
 def _load(name: str, folders: list[Path]) -> Library:
@@ -88,7 +96,8 @@ def _load(name: str, folders: list[Path]) -> Library:
         pattern = f"{name.rpartition('.')[0]}.[0-9]*"
         others = (path for folder in (*folders, *map(Path, _SYSTEM_FOLDERS)) for path in folder.glob(pattern))
         other = min((str(path) for path in others if not path.name.startswith(name)), default="")
-        return Library(name, error=str(error), other_series=other)
+        elsewhere = _first([Path(entry, "nvidia", REQUIRED[name], "lib") for entry in sys.path], name)
+        return Library(name, error=str(error), other_series=other, out_of_reach=elsewhere)
     return Library(name, loader.path_of(library), _version(name, library))
 
 

@@ -70,9 +70,7 @@ class Nvml:
             return "NVML was not found."
         if self.code:
             return f"NVML returns {self.code} ({self.code_name})."
-        return (
-            f"NVML lists {', '.join(card.name or 'an unreadable card' for card in self.cards) or 'no card'}."
-        )
+        return f"NVML lists {', '.join(card.name or 'an unreadable card' for card in self.cards) or 'no card'}."
 
 
 def probe(patience_s: float = child.PATIENCE_S) -> Nvml:
@@ -189,6 +187,4 @@ def _mig_instances(handle: Any) -> int | None:
     if not current:
         return None
     slots = range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
-    return sum(
-        optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) is not None for slot in slots
-    )
+    return sum(optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) is not None for slot in slots)

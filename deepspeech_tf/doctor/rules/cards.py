@@ -17,7 +17,6 @@ TURING = (7, 5)
 VOLTA = (7, 0)
 NO_ROOM_BYTES = 400 * 2**20  # a CUDA context with cuDNN and cuBLAS needs about this much
 HELD_SHARE = 0.15  # a desktop's few hundred MiB matter on a 3 GB card, and not on an 8 GB one
-SMALL_SHARED_MEMORY_BYTES = 256 * 2**20
 
 _SLOW_SETTINGS = {
     "CUDA_LAUNCH_BLOCKING": "makes the CPU wait for every GPU operation",
@@ -46,7 +45,8 @@ def findings(machine: Machine) -> list[Finding]:
             found.append(fault)
         else:
             found += _hindrances(machine, card)
-    found += [visibility.list_cut_short(machine), software.compiler_missing(machine), *_settings(machine)]
+    found += [software.cudnn_for_other_cuda(machine), software.compiler_missing(machine)]
+    found += [visibility.list_cut_short(machine), *_settings(machine)]
     return [finding for finding in found if finding]
 
 
@@ -68,9 +68,7 @@ def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | No
         machine.nvml.card(card.uuid),
     )
     capability = f"Its compute capability is {dotted(card.capability)}"
-    others = [
-        f"GPU-{each.uuid}" for each in machine.cuda.cards if each is not card and each.capability >= oldest
-    ]
+    others = [f"GPU-{each.uuid}" for each in machine.cuda.cards if each is not card and each.capability >= oldest]
     elsewhere = ""
     if others:
         elsewhere = "\n" + fixes.steps("Or leave it out:", f"export CUDA_VISIBLE_DEVICES={','.join(others)}")
@@ -89,9 +87,7 @@ def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | No
     if card.compute_mode == cuda.MODE_PROHIBITED:
         command = f"sudo nvidia-smi --id=GPU-{card.uuid} --compute-mode=DEFAULT"
         fix = fixes.steps("Allow it:", command) + elsewhere
-        return Finding(
-            "compute-prohibited", severity, f"{card} may not compute.", "Its mode is Prohibited.", fix
-        )
+        return Finding("compute-prohibited", severity, f"{card} may not compute.", "Its mode is Prohibited.", fix)
     if state is None or state.free_bytes is None or _held_by_us(state):
         return None
     # The MPS server holds an exclusive card on behalf of all its clients.
@@ -129,7 +125,7 @@ def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
         yield Finding(
             "kernels-compiled-at-start",
             "warning",
-            f"{card} is newer than this TensorFlow, so the first start compiles kernels, for up to 30 minutes.",
+            f"{card} is newer than this TensorFlow, so the first start compiles for up to 30 minutes.",
             f"Its compute capability is {dotted(card.capability)}; the newest built in is {dotted(newest)}.",
             fixes.steps(
                 "Make room to keep them (in a container, also point CUDA_CACHE_PATH at a volume):",
@@ -148,9 +144,7 @@ def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
         return
     if state.total_bytes and (state.used_bytes or 0) - _held_by_us(state) > state.total_bytes * HELD_SHARE:
         fix = "Close those programs, or lower --train_batch_size if memory runs out."
-        yield Finding(
-            "memory-held", "warning", f"Other programs hold memory on {card}.", memory_use(state), fix
-        )
+        yield Finding("memory-held", "warning", f"Other programs hold memory on {card}.", memory_use(state), fix)
     if state.throttling:
         heat = f", at {state.temperature_c} °C" if state.temperature_c else ""
         clocks = f"It runs at {state.clock_mhz} of {state.max_clock_mhz} MHz{heat}."
@@ -179,13 +173,4 @@ def _settings(machine: Machine) -> Iterator[Finding]:
             "A CPU quota may leave the GPU waiting for its input.",
             f"This process may use {host.cpu_quota:g} CPU cores.",
             "Raise the limit to 4 or so (Docker: --cpus 4).",
-        )
-    shared = host.shared_memory_bytes
-    if len(machine.cuda.cards) > 1 and shared is not None and shared < SMALL_SHARED_MEMORY_BYTES:
-        yield Finding(
-            "small-shared-memory",
-            "warning",
-            "Shared memory is too small for training on several GPUs.",
-            f"/dev/shm holds {size(shared)}.",
-            "Start the container with --shm-size=1g --ulimit memlock=-1.",
         )

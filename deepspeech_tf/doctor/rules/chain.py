@@ -27,4 +27,8 @@ def with_gpus_listed(machine: Machine) -> list[Finding]:
         return [Finding("cards-unchecked", "warning", cause, str(machine.cuda), "Try deepspeech-tf doctor.")]
     fault = software.first_broken_link(machine)
     found = [fault] if fault and fault.id == "cudnn-too-old" else []
-    return sorted(found + cards.findings(machine), key=lambda finding: _SEVERITIES.index(finding.severity))
+    return worst_first(found + cards.findings(machine))
+
+
+def worst_first(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))

@@ -27,7 +27,7 @@ def _no_gpu(machine: Machine) -> Finding:
             "native-windows",
             "error" if host.windows_driver else "info",
             "TensorFlow cannot use a GPU on native Windows.",
-            f"That ended with TensorFlow 2.10. Windows has {'an' if host.windows_driver else 'no'} NVIDIA driver.",
+            f"That ended with 2.10. Windows has {'an' if host.windows_driver else 'no'} NVIDIA driver.",
             fixes.steps("With an NVIDIA card, work inside WSL2:", "wsl --install"),
         )
     if host.platform == "darwin":
@@ -110,9 +110,7 @@ def _wrong_libcuda(machine: Machine) -> Finding | None:
             "stub-libcuda",
             "A stub libcuda, which is only meant for linking, hides the real driver.",
         )
-    elif driver.code == cuda.COMPAT_NOT_SUPPORTED or (
-        folder == "compat" and driver.code == cuda.DRIVER_MISMATCH
-    ):
+    elif driver.code == cuda.COMPAT_NOT_SUPPORTED or (folder == "compat" and driver.code == cuda.DRIVER_MISMATCH):
         name, cause = "compat-libcuda", "A forward-compatibility libcuda does not suit this card or driver."
     else:
         return None
@@ -120,9 +118,7 @@ def _wrong_libcuda(machine: Machine) -> Finding | None:
     if command:
         fix = fixes.steps("Take its folder out of LD_LIBRARY_PATH:", command)
     else:
-        fix = (
-            f"Take {os.path.dirname(driver.path)} out of /etc/ld.so.conf.d, or the file out of that folder, "
-        )
+        fix = f"Take {os.path.dirname(driver.path)} out of /etc/ld.so.conf.d, or the file out of that folder, "
         fix += 'then run "sudo ldconfig".'
     if host.container and not host.has_gpu_nodes:
         fix += f"\nThis container also has no GPU device file. {fixes.start_container_with_gpu(host)}"
@@ -135,9 +131,7 @@ def _wsl(machine: Machine) -> Finding | None:
         return None
     if not host.windows_driver or not host.has_gpu_nodes:
         absent = "/usr/lib/wsl/lib/libcuda.so.1" if host.has_gpu_nodes else "/dev/dxg"
-        fix = (
-            f'{fixes.install_driver(host)} It needs WSL 2 ("wsl --update") and Windows build 19044 or later.'
-        )
+        fix = f'{fixes.install_driver(host)} It needs WSL 2 ("wsl --update") and Windows build 19044 or later.'
         evidence = f"{absent} does not exist. {driver}"
         return Finding("wsl-no-driver", "error", "Windows passes no NVIDIA GPU to WSL.", evidence, fix)
     if driver.path and "/usr/lib/wsl/" not in driver.real_path:
@@ -266,8 +260,7 @@ def _mig_without_instance(machine: Machine) -> Finding | None:
         "error",
         "The card is in MIG mode, and no instance of it is assigned to you.",
         f"{cards[0].name} has MIG on and no instance. {machine.cuda}",
-        'Ask the administrator for an instance, and put its MIG-... name from "nvidia-smi -L" in '
-        "CUDA_VISIBLE_DEVICES.",
+        'Ask the administrator for an instance, and put its MIG-... name from "nvidia-smi -L" in CUDA_VISIBLE_DEVICES.',
     )
 
 

@@ -1,6 +1,8 @@
 """Above the driver: the TensorFlow build, the CUDA libraries, TensorFlow itself and tensorflow-io."""
 
+import os
 import re
+import shlex
 import sys
 
 from deepspeech_tf.doctor.finding import Finding, dotted
@@ -11,9 +13,7 @@ from deepspeech_tf.doctor.probes.host import Host
 from deepspeech_tf.doctor.probes.libraries import REQUIRED, Libraries, Library
 from deepspeech_tf.doctor.rules import fixes
 
-_LOG_CLUES = re.compile(
-    r"dlopen|dlerror|cuInit|Skipping registering|Ignoring visible|cuda drivers|CUDA_ERROR"
-)
+_LOG_CLUES = re.compile(r"dlopen|dlerror|cuInit|Skipping registering|Ignoring visible|cuda drivers|CUDA_ERROR")
 
 
 def first_broken_link(machine: Machine) -> Finding | None:
@@ -47,9 +47,7 @@ def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | N
     reinstall = fixes.pip("install", "--force-reinstall", *fixes.GPU_PACKAGES)
     if libraries.failure:
         fix = fixes.steps("Take other CUDA folders out of LD_LIBRARY_PATH, or install them again:", reinstall)
-        return Finding(
-            "cuda-library-broken", "error", "A CUDA library is broken.", str(libraries.failure), fix
-        )
+        return Finding("cuda-library-broken", "error", "A CUDA library is broken.", str(libraries.failure), fix)
     broken = libraries.broken
     if broken and all(library.missing for library in broken):
         names = ", ".join(library.name for library in broken)
@@ -57,6 +55,10 @@ def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | N
         cause = f"TensorFlow cannot find {'the CUDA libraries' if len(broken) == len(REQUIRED) else names}."
         evidence = f"Not in LD_LIBRARY_PATH, pip's nvidia folder or the system's: {names}.{''.join(others)}"
         fix = fixes.steps("Install the CUDA packages (no system-wide CUDA is needed):", install)
+        if all(library.out_of_reach for library in broken):  # pip would answer "already satisfied"
+            folders = ":".join(dict.fromkeys(os.path.dirname(library.out_of_reach) for library in broken))
+            command = f"export LD_LIBRARY_PATH={shlex.quote(folders)}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+            fix = fixes.steps("They are installed, but not beside TensorFlow. Show it the way:", command)
         return Finding("cuda-library-missing", "error", cause, evidence, fix)
     if broken:
         first = next(library for library in broken if not library.missing)
@@ -83,6 +85,22 @@ def replace_cudnn(host: Host, cudnn: Library) -> str:
     return fixes.steps("Use cuDNN 9.10:", *filter(None, commands))
 
 
+def cudnn_for_other_cuda(machine: Machine) -> Finding | None:
+    """pip's cuDNN packages for CUDA 12 and 13 write the same files, so installing PyTorch can swap them."""
+    cudnn, built_for = machine.libraries.cudnn, machine.libraries.cudnn_cuda
+    if not cudnn or built_for in (None, machine.build.cuda[0]):
+        return None
+    command = fixes.pip("install", "--force-reinstall", "--no-deps", fixes.CUDNN_PIN)
+    commands = [fixes.drop_from_library_path(machine.host, cudnn.path), command]
+    return Finding(
+        "cudnn-for-other-cuda",
+        "warning",
+        "cuDNN is built for another CUDA than TensorFlow is, so LSTMs and convolutions may fail.",
+        f"{cudnn.path} is for CUDA {built_for}, and TensorFlow for CUDA {machine.build.cuda[0]}.",
+        fixes.steps("Keep PyTorch in another environment, and restore cuDNN:", *filter(None, commands)),
+    )
+
+
 def compiler_missing(machine: Machine) -> Finding | None:
     libraries = machine.libraries
     absent = [name for name in ("ptxas", "libdevice") if not getattr(libraries, name)]
@@ -107,9 +125,7 @@ def tensorflow_fault(machine: Machine, seen: framework.Framework) -> Finding | N
         fix = _reinstall(build, "Activate the environment that has it, or install it:", gpu)
         return Finding("tensorflow-missing", "error", "TensorFlow is not installed.", evidence, fix)
     if failure.hung:
-        fix = _reinstall(
-            build, "On a slow disk, try again with --timeout 120. Otherwise install it again:", gpu
-        )
+        fix = _reinstall(build, "On a slow disk, try again with --timeout 120. Otherwise install it again:", gpu)
         return Finding("tensorflow-hangs", "error", "TensorFlow hangs.", str(failure), fix)
     fix = _reinstall(build, "Install it again, best in a new virtual environment:", gpu)
     if "SIGILL" in failure.how or "AVX" in failure.how:
@@ -117,6 +133,18 @@ def tensorflow_fault(machine: Machine, seen: framework.Framework) -> Finding | N
     elif "SIGKILL" in failure.how:
         fix = "The system most likely ran out of memory. Free some, or raise the container's limit."
     return Finding("tensorflow-crashes", "error", "TensorFlow crashes.", str(failure), fix)
+
+
+def unsupported_version(machine: Machine, seen: framework.Framework) -> Finding | None:
+    if not seen.computes or (seen.version.startswith("2.22.") and seen.keras_version.startswith("3.")):
+        return None
+    return Finding(
+        "tensorflow-version",
+        "warning",
+        "This project is made for TensorFlow 2.22 and Keras 3.",
+        f"TensorFlow is {seen.version} and Keras is {seen.keras_version}.",
+        _reinstall(machine.build, "Install that version:", machine.gpu_present),
+    )
 
 
 def unexplained(machine: Machine, log: str = "") -> Finding:

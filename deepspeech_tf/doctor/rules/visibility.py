@@ -27,9 +27,7 @@ def withheld_by_container(machine: Machine) -> Finding | None:
     settings = "-e NVIDIA_VISIBLE_DEVICES=all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility"
     line = fixes.DOCKER_RUN.replace("--gpus all", f"--gpus all {settings}")
     fix = fixes.steps("They are read when the container starts, so start a new one:", line)
-    return Finding(
-        "container-withholds-gpu", "error", "The container's variables withhold the GPU.", evidence, fix
-    )
+    return Finding("container-withholds-gpu", "error", "The container's variables withhold the GPU.", evidence, fix)
 
 
 def container_without_gpu(machine: Machine) -> Finding | None:
@@ -44,9 +42,7 @@ def container_without_gpu(machine: Machine) -> Finding | None:
     signs += [f"The host runs driver {host.module_version}."] if host.module_version else []
     signs += [f"{'/dev/dxg' if host.wsl else '/dev/nvidiactl'} does not exist here.", str(driver)]
     cause = "This container was started without the GPU."
-    return Finding(
-        "container-without-gpu", "error", cause, " ".join(signs), fixes.start_container_with_gpu(host)
-    )
+    return Finding("container-without-gpu", "error", cause, " ".join(signs), fixes.start_container_with_gpu(host))
 
 
 def no_access(machine: Machine) -> Finding | None:
@@ -60,9 +56,7 @@ def no_access(machine: Machine) -> Finding | None:
             line = fixes.DOCKER_RUN.replace("--gpus all", f"--gpus all --group-add {group}")
             fix = fixes.steps("Start the container in the group that owns them:", line)
         else:
-            command = (
-                f'sudo usermod -aG "$(stat -c %G {denied.path if denied else "/dev/nvidiactl"})" "$USER"'
-            )
+            command = f'sudo usermod -aG "$(stat -c %G {denied.path if denied else "/dev/nvidiactl"})" "$USER"'
             fix = fixes.steps("Join the group that owns them, then log in again:", command)
         cause = "This user may not open the GPU's device files."
         return Finding("no-permission", "error", cause, f"{evidence}{machine.nvml}", fix)
