@@ -3,7 +3,7 @@
 import deepspeech_tf.backend  # noqa: F401 - TensorFlow must first be imported with our settings
 
 # isort: split
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.util.memmapped_file_system_pb2 import MemmappedFileSystemDirectory
 from tensorflow.lite.python import schema_py_generated as tflite

@@ -72,7 +72,7 @@ class _Graph:
         if data is None:
             return None
         if tensor.type == schema.TensorType.STRING:
-            _, start, end = struct.unpack_from("<3i", data)
+            _, start, end = struct.unpack("<3i", data[:12].tobytes())
             return data[start:end].tobytes()
         values = data.view(_DTYPES[tensor.type]).reshape(() if tensor.shape is None else tensor.shape)
         if tensor.type != schema.TensorType.INT8:

@@ -1,0 +1,47 @@
+"""`export`: a checkpoint as a streaming .tflite and a SavedModel."""
+
+from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.config import schema
+from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.option import options_of
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+
+
+def _export(invocation: Invocation) -> None:
+    config = invocation.config()
+    options, scorer_path = config.export, config.decoding.scorer_path
+    if not options.export_dir:
+        raise UserError("Name the folder to export into with --export_dir, and the model with --checkpoint_dir.")
+    if scorer_path and not options.export_zip:
+        log.warning("--scorer_path has no effect without --export_zip: clients load the scorer by itself.")
+
+    from deepspeech_tf.checkpoints.sources import load_for_use
+    from deepspeech_tf.export.plan import check_export, check_source_survives
+
+    check_source_survives(options, config.load_dir)
+    spec, weights = load_for_use(config)
+    check_export(options, spec, scorer_path)
+
+    from deepspeech_tf import runtime
+    from deepspeech_tf.export.write import export_model
+
+    runtime.start(schema.DeviceOptions(device="cpu"))  # leaves a GPU to the training that may be using it
+    for path in export_model(spec, weights, options, scorer_path):
+        print(path)
+
+
+COMMAND = Command(
+    "export",
+    "Write a checkpoint as a streaming .tflite and a SavedModel.",
+    [
+        *(ExportOptions, schema.CheckpointOptions, schema.DecodingOptions),
+        *(schema.TextOptions, schema.FeatureOptions, schema.ModelOptions),
+    ],
+    _export,
+    unused=(
+        "normalize_text",
+        *(each.name for each in options_of(schema.DecodingOptions) if each.name != "scorer_path"),
+    ),
+    takes_train_flags=True,
+)

@@ -1,0 +1,1 @@
+"""Models for deployment: the streaming `.tflite`, the SavedModel and the model card."""

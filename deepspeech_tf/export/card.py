@@ -1,0 +1,69 @@
+"""The model card: DeepSpeech's YAML keys, the description, and what a user of the model must know."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import yaml
+
+from deepspeech_tf import __version__, files
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.console import log
+
+_SEAL = "<!-- Each export rewrites this card, until it is edited. {} -->\n"
+
+
+def _sealed(body: str) -> str:
+    return body + _SEAL.format(hashlib.sha256(body.encode(errors="replace")).hexdigest()[:16])
+
+
+def _is_untouched(path: Path) -> bool:
+    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
+    return text == _sealed(text[: text.rfind(_SEAL.split("{}")[0])])
+
+
+def _code(text: str) -> str:
+    """Inline code, fenced by more backticks than it holds."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"
+
+
+def card_text(spec: ModelSpec, options: ExportOptions) -> str:
+    keys = {
+        "author": options.export_author_id,
+        "model_name": options.export_model_name,
+        "model_version": options.export_model_version,
+        "contact_info": options.export_contact_info,
+        "license": options.export_license,
+        "language": options.export_language,
+        "runtime": "tflite" if options.export_tflite else "tensorflow",
+        "min_ds_version": options.export_min_ds_version,
+        "max_ds_version": options.export_max_ds_version,
+        "acoustic_model_url": "",
+        "scorer_url": "",
+    }
+    labels = " ".join("(space)" if label == " " else label for label in spec.alphabet.labels)
+    features = spec.features
+    facts = [
+        f"Network: DeepSpeech, width {spec.model.n_hidden}{', layer norm' if spec.model.layer_norm else ''}",
+        f"Audio: {features.audio_sample_rate} Hz, mono, in windows of {features.feature_win_len} ms "
+        f"every {features.feature_win_step} ms",
+        f"Output: {'UTF-8 bytes' if spec.alphabet.bytes_mode else _code(labels)}",
+    ]
+    if options.export_tflite:
+        facts.append(f"Weights of the .tflite: {'int8' if options.export_quantize else 'float32'}")
+    facts.append(f"Exported by deepspeech-tf {__version__}")
+    header = f"---\n{yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)}---"
+    parts = [header, options.export_description, "\n".join(f"- {fact}" for fact in facts)]
+    return _sealed("".join(f"{part}\n\n" for part in parts if part))
+
+
+def write_card(path: Path, spec: ModelSpec, options: ExportOptions) -> bool:
+    """False if the card there is the user's own work, and was kept."""
+    if path.is_dir() or (path.exists() and not options.remove_export and not _is_untouched(path)):
+        log.warning("%s was edited, so it is kept as it is. Delete it to get a new model card.", path)
+        return False
+    with files.atomic_write(path) as file:
+        file.write(card_text(spec, options).encode(errors="replace"))
+    return True

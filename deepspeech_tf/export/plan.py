@@ -1,0 +1,173 @@
+"""Where an export goes, and all that can be known to stop it before any training. No TensorFlow."""
+
+import math
+import shutil
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from deepspeech_tf import files
+from deepspeech_tf.checkpoints import contract, layout
+from deepspeech_tf.checkpoints.store import CheckpointStore
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.checkpoints.tf1_folder import prefixes_in
+from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+
+FORMAT_VERSION = 1
+# Each export carries this mark, by which a later one knows what it may replace.
+MARK = b"deepspeech-tf export, format"
+STAMP = b"%s %d" % (MARK, FORMAT_VERSION)
+SAVED_MODEL_STAMP = Path("assets.extra", "written_by.txt")
+
+_NAME_FLAGS = ("export_file_name", "export_author_id", "export_model_name", "export_model_version")
+_LONGEST_NAME_BYTES = 220  # file systems allow 255, and a file is written under a longer name first
+_LARGEST_FLATBUFFER_BYTES = 2**31 - 2**24  # leaves room for the operators
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Where each part of an export goes, if it is asked for."""
+
+    tflite: Path
+    saved_model: Path
+    card: Path
+    archive: Path
+    staging: Path  # the models are written and checked here, then moved into place
+
+    @classmethod
+    def of(cls, options: ExportOptions) -> "Targets":
+        folder, name = Path(options.export_dir), options.export_file_name.removesuffix(".tflite")
+        card = f"{options.export_author_id}_{options.export_model_name}_{options.export_model_version}.md"
+        return cls(
+            tflite=folder / f"{name}.tflite",
+            saved_model=folder / f"{name}_saved_model",
+            card=folder / card,
+            archive=Path(f"{folder.resolve() if folder.name in ('', '..') else folder}.zip"),
+            staging=folder / f".{name}.export{files.PARTIAL_SUFFIX}",
+        )
+
+
+def is_our_export(path: Path) -> bool:
+    """Whether deepspeech-tf wrote this .tflite, SavedModel or archive."""
+    if path.is_dir():
+        return (path / SAVED_MODEL_STAMP).is_file()
+    if path.suffix != ".zip":
+        with path.open("rb") as file:
+            return MARK in file.read(1024)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment.startswith(MARK)
+    except zipfile.BadZipFile:
+        return False
+
+
+def check_export(options: ExportOptions, spec: ModelSpec, scorer_path: str = "") -> None:
+    """Raise `UserError` if this export cannot be written. Nothing is changed on disk."""
+    if not options.export_dir:
+        if options != ExportOptions():
+            log.warning("The export flags have no effect without --export_dir.")
+        return
+    _check_flags(options)
+    targets = Targets.of(options)
+    if max(len(path.name.encode(errors="replace")) for path in vars(targets).values()) > _LONGEST_NAME_BYTES:
+        flags = ", ".join(f"--{flag}" for flag in _NAME_FLAGS)
+        raise UserError(f"The export's file names are too long. They are made of {flags}: shorten those.")
+    files.require_writable(options.export_dir, "export_dir", folder=True)
+    _check_replaceable(options, targets)
+    shapes = layout.weight_shapes(spec.model.n_hidden, spec.alphabet.num_classes, spec.model.layer_norm)
+    num_weights = sum(map(math.prod, shapes.values()))
+    tflite_bytes = options.export_tflite * num_weights * (1 if options.export_quantize else 4)
+    if options.export_tflite:
+        _check_fits_clients(spec, tflite_bytes)
+    needed = tflite_bytes + options.export_savedmodel * 4 * num_weights
+    if options.export_zip:
+        needed += tflite_bytes + _checked_scorer_bytes(scorer_path)
+    _check_space(Path(options.export_dir).absolute(), needed)
+
+
+def check_source_survives(options: ExportOptions, source: Path) -> None:
+    """Refuse an export that would replace the very file that its model is loaded from."""
+    target = Targets.of(options).tflite
+    if not (options.export_dir and options.export_tflite and target.exists() and source.exists()):
+        return
+    if source.is_dir() and not CheckpointStore(source).paths() and not prefixes_in(source):
+        source = source / target.name
+    if source.exists() and source.samefile(target):
+        raise UserError(f"The export would replace {target}, the model that it starts from. Use another --export_dir.")
+
+
+def _check_flags(options: ExportOptions) -> None:
+    if "://" in options.export_dir:
+        raise UserError(f"--export_dir {options.export_dir} is not a local folder. Export to one, and upload it.")
+    if not options.export_tflite and not options.export_savedmodel:
+        raise UserError("With --export_tflite and --export_savedmodel both false, there is nothing to export.")
+    if options.export_zip and not options.export_tflite:
+        raise UserError("--export_zip packs the .tflite. Leave out --export_tflite false.")
+    for flag in _NAME_FLAGS:
+        name = getattr(options, flag)
+        if not name or "/" in name or "\\" in name or not name.isprintable():
+            raise UserError(
+                f'--{flag} "{name}" is part of a file name, so it cannot be empty or hold a slash or a '
+                "control character. The folder goes in --export_dir."
+            )
+
+
+def _check_replaceable(options: ExportOptions, targets: Targets) -> None:
+    for path, wanted in ((targets.tflite, options.export_tflite), (targets.archive, options.export_zip)):
+        if wanted and path.is_dir():
+            raise UserError(f"{path} is a folder, where the export needs a file. Use another --export_dir.")
+        if wanted and path.exists() and not options.remove_export and not is_our_export(path):
+            raise UserError(
+                f"{path} exists, and deepspeech-tf did not write it. Use another --export_dir, "
+                "or pass --remove_export to overwrite it."
+            )
+    if options.export_zip:
+        files.require_writable(targets.archive.parent, "export_zip", folder=True)
+    folder = targets.saved_model
+    if options.export_savedmodel and folder.exists() and not (folder.is_dir() and is_our_export(folder)):
+        raise UserError(
+            f"{folder} exists, and deepspeech-tf did not write it. "
+            "Move it, or use another --export_dir or --export_file_name."
+        )
+
+
+def _check_fits_clients(spec: ModelSpec, tflite_bytes: int) -> None:
+    only_saved_model = "pass --export_tflite false for the SavedModel alone"
+    if tflite_bytes > _LARGEST_FLATBUFFER_BYTES:
+        raise UserError(
+            f"At --n_hidden {spec.model.n_hidden} the .tflite would take {tflite_bytes / 2**30:.1f} GiB, and "
+            f"its format ends at 2. Use int8 weights or a narrower network, or {only_saved_model}."
+        )
+    if spec.alphabet.blank > contract.MAX_LABELS:
+        raise UserError(
+            f"A .tflite holds at most {contract.MAX_LABELS:,} labels, and {spec.alphabet.origin} has "
+            f"{spec.alphabet.blank:,}. Train with --bytes_output_mode, or {only_saved_model}."
+        )
+    if spec.features.feature_win_step > spec.features.feature_win_len:
+        raise UserError(
+            "The clients of a .tflite cannot skip audio between windows. Keep --feature_win_step at or "
+            f"below --feature_win_len, or {only_saved_model}."
+        )
+
+
+def _checked_scorer_bytes(scorer_path: str) -> int:
+    if not scorer_path:
+        return 0
+    with open(scorer_path, "rb") as scorer:
+        if not scorer.read(8).startswith(b"mmap lm "):
+            raise UserError(
+                f"--export_zip packs {scorer_path}, but clients read only a .scorer. Make one with "
+                "build_scorer, or leave out --export_zip."
+            )
+    return Path(scorer_path).stat().st_size
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+    if free < needed:
+        raise UserError(
+            f"The export takes {needed / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. "
+            "Free some space, or use another --export_dir."
+        )
