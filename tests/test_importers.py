@@ -125,6 +125,14 @@ def test_too_few_speakers_are_explained_with_a_way_out(cli, tmp_path):
     assert [len(clips_in(tmp_path / "clips" / f"{name}.csv")) for name in SETS] == [6, 2, 2]
 
 
+def test_clips_lost_to_the_split_are_counted(cli, tmp_path):
+    write_table(tmp_path, "validated", [(who, who + what, what) for who in "abc" for what in "xyz"])
+    result = cli("import_cv2", tmp_path)
+    assert "costs 67% of the clips" in result.err
+    assert "6  its speaker and its sentence belong to different sets" in result.out
+    assert sorted(all_clips(tmp_path / "clips").values()) == ["x", "y", "z"]
+
+
 def test_deepspeech_flags_work_or_say_why_not(cli, tmp_path):
     write_table(tmp_path, "validated", voices(["Café", "Año", "Uno", "Straße"]), "es")
     audio = (tmp_path / "clips").rename(tmp_path / "audio")
@@ -206,9 +214,7 @@ def test_bare_quotes_never_swallow_a_row(table, sentences):
     lines = [f"{index}.mp3\tid\t{sentence}\t2" for index, sentence in enumerate(sentences)]
     rows = table("\n".join(["path\tsentence_id\tsentence\tup_votes", *lines]))
     assert [row.path for row in rows] == [f"{index}.mp3" for index in range(len(sentences))]
-    assert [row.sentence.replace('"', "") for row in rows] == [
-        each.strip().replace('"', "") for each in sentences
-    ]
+    assert [row.sentence.replace('"', "") for row in rows] == [each.strip().replace('"', "") for each in sentences]
 
 
 @given(st.text('a"\t\n\0', max_size=40))
@@ -268,6 +274,6 @@ def test_an_imported_corpus_can_be_moved(cli, tmp_path):
     (tmp_path / "here").chmod(0o755)
     assert cli("import_librivox", tmp_path / "here").code == 0
     moved = (tmp_path / "here").rename(tmp_path / "there")
-    assert [
-        Path(each.path).is_file() for each in read_manifest(str(moved / "librivox-train-clean-5.csv"))
-    ] == [True] * 12
+    assert [Path(each.path).is_file() for each in read_manifest(str(moved / "librivox-train-clean-5.csv"))] == [
+        True
+    ] * 12

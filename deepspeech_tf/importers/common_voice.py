@@ -17,6 +17,7 @@ _VALIDATED = "validated"
 _TABLES = (*SETS, _VALIDATED)
 _WANTED = "the folder of one language, which holds validated.tsv and clips/"
 _MAX_DURATION_S = 20.0  # no single sentence takes longer, and the longest clips set the memory needed
+_NOTABLE_LOSS = 0.1
 _AUDIO_SUFFIXES = (".mp3", ".wav", ".flac", ".ogg", ".opus")
 
 
@@ -44,9 +45,7 @@ def _audio_path(audio_dir: Path, cell: str) -> str:
     return os.path.join(audio_dir, cell if cell.lower().endswith(_AUDIO_SUFFIXES) else f"{cell}.mp3")
 
 
-def _utterances(
-    table: Path, rows: Sequence[Row], audio_dir: Path, language: str, screen: Screen
-) -> list[Utterance]:
+def _utterances(table: Path, rows: Sequence[Row], audio_dir: Path, language: str, screen: Screen) -> list[Utterance]:
     utterances = []
     for row in console.progress(rows, f"Reading {table.name}", len(rows), "rows"):
         place = f"{table.name}, line {row.line}"
@@ -54,18 +53,14 @@ def _utterances(
             screen.left_out.append(LeftOut(place, "", "malformed row", row.fault or "it names no clip"))
         else:
             transcript = text.normalize(row.sentence, language)
-            utterances.append(
-                Utterance(_audio_path(audio_dir, row.path), transcript, row.client_id, table.stem, place)
-            )
+            utterances.append(Utterance(_audio_path(audio_dir, row.path), transcript, row.client_id, table.stem, place))
     return utterances
 
 
 def _own_split(
     utterances: Sequence[Utterance], options: CommonVoiceOptions, screen: Screen
 ) -> dict[str, list[Utterance]]:
-    clips = [
-        (each.transcript if options.share_speakers else each.speaker, each.transcript) for each in utterances
-    ]
+    clips = [(each.transcript if options.share_speakers else each.speaker, each.transcript) for each in utterances]
     if options.holdout_clips * len(SETS) > len(clips):
         raise UserError(
             f"--holdout_clips {options.holdout_clips} leaves too little of the {len(clips):,} usable clips "
@@ -82,6 +77,12 @@ def _own_split(
         else:
             lines.append("Pass --share_speakers to keep only the sentences apart.")
         raise UserError("\n".join(lines)) from None
+    if (lost := names.count(None) / len(names)) > _NOTABLE_LOSS:
+        log.warning(
+            "Keeping the sets apart costs %.0f%% of the clips, since many speakers read the same sentences. "
+            "A smaller --holdout_clips costs fewer, and --share_speakers none.",
+            100 * lost,
+        )
     sets: dict[str, list[Utterance]] = {name: [] for name in SETS}
     for each, name in zip(utterances, names, strict=True):
         if name:
@@ -97,9 +98,7 @@ def _published_split(
     sets = {name: [each for each in utterances if each.part == name] for name in names}
     for name, rows in sets.items():
         if not rows:
-            raise output.nothing_usable(
-                f"{name}.tsv", screen, "Mend that, or pass --resplit to make new sets."
-            )
+            raise output.nothing_usable(f"{name}.tsv", screen, "Mend that, or pass --resplit to make new sets.")
     held_out = [each for each in utterances if each.part in ("dev", "test")]
     speakers, sentences = {each.speaker for each in held_out} - {""}, {each.transcript for each in held_out}
 
@@ -137,9 +136,7 @@ def _should_split(folder: Path, tables: Sequence[str], options: CommonVoiceOptio
     if lacking:
         log.warning("Missing or empty: %s, and validated.tsv too. Importing only the rest.", lacking)
     if options.holdout_clips or options.share_speakers:
-        log.warning(
-            "--holdout_clips and --share_speakers have no effect on a release's own sets: add --resplit."
-        )
+        log.warning("--holdout_clips and --share_speakers have no effect on a release's own sets: add --resplit.")
     return False
 
 
@@ -147,14 +144,10 @@ def import_common_voice(folder: Path, general: ImportOptions, options: CommonVoi
     folder = _language_folder(folder)
     screen = Screen(general, _MAX_DURATION_S)
     paths = {name: folder / f"{name}.tsv" for name in _TABLES}
-    tables = {
-        name: rows for name, path in paths.items() if path.is_file() and (rows := list(read_table(path)))
-    }
+    tables = {name: rows for name, path in paths.items() if path.is_file() and (rows := list(read_table(path)))}
     audio_dir = Path(options.audio_dir or folder / "clips")
     if not audio_dir.is_dir():
-        raise UserError(
-            f"{audio_dir}: there is no such folder. Unpack the clips, or name theirs with --audio_dir."
-        )
+        raise UserError(f"{audio_dir}: there is no such folder. Unpack the clips, or name theirs with --audio_dir.")
     destination = Path(general.output_dir or audio_dir)
     files.require_writable(destination, "output_dir", folder=True)
     splitting = _should_split(folder, list(tables), options)
@@ -167,9 +160,7 @@ def import_common_voice(folder: Path, general: ImportOptions, options: CommonVoi
     # Test comes first, so that a clip listed in two sets is not trained on.
     published = [] if splitting else [name for name in reversed(SETS) if name in tables]
     listed = [
-        each
-        for name in published
-        for each in _utterances(paths[name], tables[name], audio_dir, language, screen)
+        each for name in published for each in _utterances(paths[name], tables[name], audio_dir, language, screen)
     ]
     in_a_set = {row.path for name in published for row in tables[name]}
     rest = [row for row in tables.get(_VALIDATED, []) if row.path not in in_a_set]
@@ -178,14 +169,8 @@ def import_common_voice(folder: Path, general: ImportOptions, options: CommonVoi
         fix = "--audio_dir says where the clips lie, and --help lists the flags that change the other rules."
         raise output.nothing_usable(str(folder), screen, fix)
 
-    sets = (
-        _own_split(usable, options, screen)
-        if splitting
-        else _published_split(usable, published[::-1], screen)
-    )
+    sets = _own_split(usable, options, screen) if splitting else _published_split(usable, published[::-1], screen)
     if "train-all" not in sets and (destination / "train-all.csv").exists():
-        log.warning(
-            "train-all.csv is from an earlier import, and may hold clips of the new dev and test sets."
-        )
+        log.warning("train-all.csv is from an earlier import, and may hold clips of the new dev and test sets.")
     named = {f"{name}.csv": rows for name, rows in sets.items()}
     return output.write_corpus(destination, named, screen, english=language == "en")

@@ -38,9 +38,7 @@ def _chapter(table: Path) -> Iterator[Utterance]:
             path = os.path.join(table.parent, f"{name}.flac")
             if not os.path.exists(path) and os.path.exists(converted := path.removesuffix("flac") + "wav"):
                 path = converted
-            yield Utterance(
-                path, _transcript(words), name.split("-")[0], subset, f"{table.name}, line {number}"
-            )
+            yield Utterance(path, _transcript(words), name.split("-")[0], subset, f"{table.name}, line {number}")
 
 
 def import_librispeech(folder: Path, options: ImportOptions) -> output.Imported:

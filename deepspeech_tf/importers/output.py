@@ -57,9 +57,7 @@ def nothing_usable(what: str, screen: Screen, fix: str) -> UserError:
     return UserError(f"{what} has no usable clip, so nothing was written.{why}{fix}")
 
 
-def write_corpus(
-    folder: Path, sets: Mapping[str, Sequence[Utterance]], screen: Screen, *, english: bool
-) -> Imported:
+def write_corpus(folder: Path, sets: Mapping[str, Sequence[Utterance]], screen: Screen, *, english: bool) -> Imported:
     alphabet = screen.alphabet or build_alphabet(each.transcript for rows in sets.values() for each in rows)
     if english and not screen.alphabet and set(alphabet.labels) <= set(ENGLISH.labels):
         alphabet = ENGLISH  # in its order, so that published English models fit with no layer dropped
@@ -91,9 +89,7 @@ def _character_notes(imported: Imported) -> list[str]:
     rare = sorted((number, character) for character, number in counts.items() if number < limit)
     notes = []
     if rare:
-        shown = _listed(
-            [f"{text.describe(character)} in {count(number, 'clip')}" for number, character in rare]
-        )
+        shown = _listed([f"{text.describe(character)} in {count(number, 'clip')}" for number, character in rare])
         notes += [
             f"Rare characters: {shown}.",
             "  If any are foreign, --min_character_clips or --filter_alphabet leaves their clips out.",

@@ -108,9 +108,7 @@ class Screen:
                 )
             else:
                 reason = "digits or symbols, whose spoken words are unknown"
-                unfit = [
-                    sign for sign in text.unspelt(each.transcript) if sign not in self.options.keep_characters
-                ]
+                unfit = [sign for sign in text.unspelt(each.transcript) if sign not in self.options.keep_characters]
             if not each.transcript:
                 self.leave_out(each, "no words in the transcript")
             elif "\ufffd" in each.transcript:
@@ -127,18 +125,14 @@ class Screen:
                 self.leave_out(each, _AUDIO_REASONS[length.kind], length.cause)
                 continue
             duration_s = length / _FEATURES.audio_sample_rate
-            labels: Sequence[object] = (
-                self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
-            )
+            labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
             # CTC puts a blank between the two halves of a doubled letter.
             needed = len(labels) + sum(one == other for one, other in itertools.pairwise(labels))
             frames = features.count_frames(length, _FEATURES)
             if duration_s > self.max_duration_s:
                 self.leave_out(each, _AUDIO_REASONS["too long"], f"{duration_s:.1f} s")
             elif frames < needed:
-                self.leave_out(
-                    each, "too short for the transcript", f"{frames} frames, and it needs {needed}"
-                )
+                self.leave_out(each, "too short for the transcript", f"{frames} frames, and it needs {needed}")
             else:
                 yield dataclasses.replace(each, duration_s=duration_s)
 

@@ -65,9 +65,7 @@ def read_table(path: Path) -> Iterator[Row]:
     if not any(map(str.strip, lines)):
         return
     index, names = _header(path, lines)
-    columns = {
-        name: names.index(name) for name in ("path", "sentence", "client_id", "locale") if name in names
-    }
+    columns = {name: names.index(name) for name in ("path", "sentence", "client_id", "locale") if name in names}
     width = max(number for number, name in enumerate(names, 1) if name)
     # Editors trim empty cells from a line's end. But a line that stops at the sentence may stop inside it.
     fewest = min(width, max(columns["path"], columns["sentence"]) + 2)
