@@ -70,9 +70,7 @@ class _Axes:
     def draw(self, write: Callable[[float], str]) -> Iterator[Markup]:
         for tick in self.ticks:
             yield tag("path", d=f"M{_LEFT} {self.y(tick)}H{_RIGHT}", class_="grid")
-            yield tag(
-                "text", write(tick).replace(".0%", "%"), x=_LEFT - 8, y=self.y(tick) + 4, text_anchor="end"
-            )
+            yield tag("text", write(tick).replace(".0%", "%"), x=_LEFT - 8, y=self.y(tick) + 4, text_anchor="end")
         step = round(_step(max(5, (self.last_epoch - self.first_epoch) / 2)))
         for epoch in range(math.ceil(self.first_epoch / step) * step, int(self.last_epoch) + 1, step):
             yield tag("text", epoch, x=self.x(epoch), y=_BOTTOM + 18, text_anchor="middle")
@@ -90,9 +88,7 @@ def _line(series: Series, axes: _Axes, write: Callable[[float], str]) -> Iterato
                 yield tag("circle", cx=axes.x(epoch), cy=axes.y(value), r=6.5, class_="ring")
             quiet = len(series.points) > _MOST_DOTS and len(known) > 1
             title = tag("title", f"{series.label}, epoch {epoch:g}: {write(value)}")
-            yield tag(
-                "circle", title, cx=axes.x(epoch), cy=axes.y(value), r=2.6, class_="quiet" if quiet else None
-            )
+            yield tag("circle", title, cx=axes.x(epoch), cy=axes.y(value), r=2.6, class_="quiet" if quiet else None)
 
 
 def line_chart(

@@ -21,6 +21,7 @@ _EPOCH_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "train_seconds": ("Training time", figures.duration),
     "audio_seconds_per_second": ("Speed", figures.speed),
 }
+_LEAST_SHARE = 0.0005  # less would be written as 0.0%
 _PHASES = ("forward", "loss", "backward", "update")
 
 
@@ -52,9 +53,7 @@ def _validation(runs: Sequence[Run], key: str) -> list[Series]:
 
 
 def _epoch_table(run: Run, title: str) -> Markup:
-    columns = {
-        key: column for key, column in _EPOCH_COLUMNS.items() if run.values(key) or key == "train_loss"
-    }
+    columns = {key: column for key, column in _EPOCH_COLUMNS.items() if run.values(key) or key == "train_loss"}
     rows = ([write(epoch.get(key)) for key, (_, write) in columns.items()] for epoch in run.epochs)
     return folded(title, card(table([heading for heading, _ in columns.values()], rows)))
 
@@ -66,17 +65,13 @@ def curves(runs: Sequence[Run]) -> Markup | None:
     losses = of_training("train_loss") + _validation(runs, "loss")
     charts = [
         line_chart("Loss", "CTC, mean per clip", losses, figures.plain, may_be_log=True),
-        line_chart("Word error rate", "WER", _validation(runs, "wer"), figures.percent),
-        line_chart("Character error rate", "CER", _validation(runs, "cer"), figures.percent),
-        line_chart(
-            "Throughput", "seconds of audio a second", of_training("audio_seconds_per_second"), figures.plain
-        ),
+        line_chart("Word error rate", "WER in validation", _validation(runs, "wer"), figures.percent),
+        line_chart("Character error rate", "CER in validation", _validation(runs, "cer"), figures.percent),
+        line_chart("Throughput", "seconds of audio a second", of_training("audio_seconds_per_second"), figures.plain),
         line_chart("GPU utilisation", "", of_training("gpu_utilisation"), figures.percent),
     ]
     if any(len(set(run.values("learning_rate"))) > 1 for run in runs):
-        charts.append(
-            line_chart("Learning rate", "", of_training("learning_rate"), figures.plain, may_be_log=True)
-        )
+        charts.append(line_chart("Learning rate", "", of_training("learning_rate"), figures.plain, may_be_log=True))
     trained = [run for run in runs if run.epochs]
     if not trained:
         return section("Training", note("No epoch has finished."))
@@ -93,12 +88,12 @@ def curves(runs: Sequence[Run]) -> Markup | None:
 
 def _bar(seconds: Mapping[str, float], first_colour: int, write: Callable[[float], str]) -> Markup | None:
     total = sum(value for value in seconds.values() if value > 0)
-    parts = [(index, *part) for index, part in enumerate(seconds.items(), first_colour) if part[1] > 0]
+    least = total * _LEAST_SHARE
+    parts = [(index, *part) for index, part in enumerate(seconds.items(), first_colour) if part[1] > least]
     if not parts:
         return None
     bar = (
-        tag("i", class_=colour(index), style=f"flex:{value / total:.4f}", title=label)
-        for index, label, value in parts
+        tag("i", class_=colour(index), style=f"flex:{value / total:.4f}", title=label) for index, label, value in parts
     )
     legend = (
         keyed(index, f"{label} ", tag("b", figures.percent(value / total)), f" {write(value)}")
@@ -118,9 +113,7 @@ def _time_of(run: Run, titled: bool) -> Markup | None:
     if not (overall := _bar(shares, 0, figures.duration)):
         return None
     timed = [figures.mapping(entry.get("seconds")) for entry in run.phases]
-    phases = {
-        name: sum(number(each.get(name)) or 0 for each in timed) / (len(timed) or 1) for name in _PHASES
-    }
+    phases = {name: sum(number(each.get(name)) or 0 for each in timed) / (len(timed) or 1) for name in _PHASES}
     step = _bar(phases, 4, lambda seconds: f"{figures.plain(seconds * 1000)} ms")
     facts = {
         "Padding": figures.percent(run.median("padding_share")),

@@ -34,9 +34,7 @@ def render(runs: Sequence[Run]) -> str:
         results.worst_clips(runs),
         settings.machines(runs),
         settings.options(runs),
-        tag(
-            "footer", note(f"Written by deepspeech-tf {__version__}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC.")
-        ),
+        tag("footer", note(f"Written by deepspeech-tf {__version__}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC.")),
     )
     return f"{DOCTYPE}\n{tag('html', head, body, lang='en')}\n"
 

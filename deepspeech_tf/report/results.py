@@ -119,9 +119,7 @@ def tests(runs: Sequence[Run]) -> Markup | None:
         for test in run.tests
     ]
     header = ("File", "Clips", "WER", "CER", "Loss", "Decoder", "Checkpoint")
-    return section(
-        "Tests", card(table(header, rows)) if rows else note("No test is recorded: --test_files adds one.")
-    )
+    return section("Tests", card(table(header, rows)) if rows else note("No test is recorded: --test_files adds one."))
 
 
 def _clip(clip: Entry) -> Markup:
@@ -144,7 +142,8 @@ def worst_clips(runs: Sequence[Run]) -> Markup | None:
     cards = []
     for run in runs:
         for test in run.tests:
-            if clips := [_clip(clip) for clip in figures.objects(test.get("worst"))]:
+            worst = figures.objects(test.get("worst"))
+            if clips := [_clip(clip) for clip in worst if clip.get("src") != clip.get("res")]:
                 first, rest = clips[:_CLIPS_UNFOLDED], clips[_CLIPS_UNFOLDED:]
                 owner = [keyed(run.position, run.name), " \u00b7 "] if len(runs) > 1 else None
                 title = tag("h3", owner, names[str(test.get("file"))])

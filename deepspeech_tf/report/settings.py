@@ -22,13 +22,14 @@ def _side_by_side(runs: Sequence[Run], rows: Rows) -> Markup | None:
 
 
 def _machine_facts(start: Entry) -> dict[str, str]:
+    own = {0.0: "fresh weights", None: None}.get(figures.number(start.get("step")), "its own checkpoint")
     return {
         "Trained on": figures.words(start.get("devices")),
         "Devices found": figures.words(start.get("visible_devices")),
         "LSTM kernel": figures.words(start.get("lstm_kernel")),
         "Precision": figures.words(start.get("precision")),
         "Parameters": figures.plain(start.get("parameters")),
-        "Started from": figures.words(start.get("source")),
+        "Started from": figures.words(start.get("source") or own),
         "Started at": figures.words(start.get("time")).replace("T", " ").replace("+00:00", " UTC"),
     }
 

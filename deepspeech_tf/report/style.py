@@ -31,7 +31,7 @@ section > .note + .card, .card + .card, details > .card { margin-top: 12px; }
 .tile > * { display: block; }
 .tile strong { font-size: 27px; letter-spacing: -.02em; }
 .attention { margin-top: 12px; padding: 10px 16px; background: var(--warn); border-left: 4px solid #e0a100;
-  border-radius: 6px; white-space: pre-line; }
+  border-radius: 6px; font-size: 14px; white-space: pre-wrap; }
 figcaption { display: flex; flex-wrap: wrap; gap: 0 10px; align-items: baseline; margin-bottom: 6px; }
 svg { display: block; width: 100%; overflow: visible; }
 svg text { fill: var(--soft); font-size: 12px; }
@@ -65,6 +65,7 @@ summary { margin-top: 8px; cursor: pointer; }
 .clips { margin: 8px 0 0; padding: 0; list-style: none; }
 .clips li { display: grid; grid-template-columns: 44px 1fr minmax(0, 250px); gap: 3px 12px;
   align-items: baseline; padding: 9px 0; border-top: 1px solid var(--rule); }
+.clips p { text-align: left; }
 .about { text-align: right; }
 del, ins { padding: 1px 3px; border-radius: 4px; text-decoration: none; color: var(--ink); }
 del { background: var(--missed); }
