@@ -96,9 +96,7 @@ def normalize(text: str, language: str = "") -> str:
         elif (
             (category[0] != "P" and category != "Cc" and character not in _APOSTROPHES)
             or character in _SPOKEN_SIGNS
-            or (
-                _spells(before) and (character == _GERESH or (character in _WORD_INTERNAL and _spells(after)))
-            )
+            or (_spells(before) and (character == _GERESH or (character in _WORD_INTERNAL and _spells(after))))
         ):
             kept.append(character)
         elif not _is_unspaced(before) and not _is_unspaced(after):

@@ -32,9 +32,7 @@ class Page(HTMLParser):
         return [attributes for found, attributes in self.elements if found == name]
 
 
-def record(
-    folder, losses=(90.0, 40.0, 30.0), dev=(80.0, 50.0, 60.0), ended=True, words="открой окно", **options
-):
+def record(folder, losses=(90.0, 40.0, 30.0), dev=(80.0, 50.0, 60.0), ended=True, words="открой окно", **options):
     """A run's record, written as training writes it."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / runlog.CONFIG_FILE).write_text(Config.of(**options).to_yaml(), encoding="utf-8")
@@ -48,9 +46,7 @@ def record(
             entry["best"] = now == min(dev[:epoch])
         runlog.append(folder, "epoch", epoch=epoch, step=epoch * 4, train_loss=loss, **entry)
     if ended:
-        runlog.append(
-            folder, "stop", epoch=3, step=12, reason="reached --epochs", hint="Use --feature_cache."
-        )
+        runlog.append(folder, "stop", epoch=3, step=12, reason="reached --epochs", hint="Use --feature_cache.")
         clip = {"wav_filename": f"{words}.wav", "src": words, "res": "открой акно", "wer": 0.5, "cer": 0.09}
         runlog.append(folder, "test", file="test.csv", clips=1, wer=0.4321, cer=0.1, loss=9.0, worst=[clip])
     return folder
@@ -85,9 +81,7 @@ def test_curves_are_drawn_to_scale(tmp_path):
 
 def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
     folder = record(tmp_path / "<img src=x>", words=SCRIPT, scorer_path=SCRIPT)
-    runlog.append(
-        folder, "start", warnings=[SCRIPT], devices=[SCRIPT], versions={SCRIPT: SCRIPT}, source=SCRIPT
-    )
+    runlog.append(folder, "start", warnings=[SCRIPT], devices=[SCRIPT], versions={SCRIPT: SCRIPT}, source=SCRIPT)
     runlog.append(folder, "test", file=SCRIPT, decoder=SCRIPT, checkpoint=SCRIPT)
     for page in (page_of(folder), page_of(folder, record(tmp_path / "other"))):
         assert SCRIPT in page.text

@@ -51,9 +51,7 @@ def test_sentences_read_by_many_still_leave_usable_sets(num_sentences):
 
 
 def test_the_largest_speaker_is_trained_on():
-    clips = [
-        (who, f"{who}{index}") for who, size in zip("abc", (30, 90, 20), strict=True) for index in range(size)
-    ]
+    clips = [(who, f"{who}{index}") for who, size in zip("abc", (30, 90, 20), strict=True) for index in range(size)]
     assert Counter(split(clips)) == {"train": 90, "dev": 20, "test": 30}
 
 

@@ -9,15 +9,11 @@ from deepspeech_tf.config.option import option
 class ImportOptions:
     """Importing"""
 
-    output_dir: str = option(
-        "", "Folder for the CSVs and alphabet.txt, in place of the usual one.", path=True
-    )
+    output_dir: str = option("", "Folder for the CSVs and alphabet.txt, in place of the usual one.", path=True)
     max_duration_s: float | None = option(
         None, "Leave out clips of more seconds. Unless typed: 20 for Common Voice, else no limit.", above=0
     )
-    filter_alphabet: str = option(
-        "", "Use this alphabet, and leave out the clips that it cannot spell.", path=True
-    )
+    filter_alphabet: str = option("", "Use this alphabet, and leave out the clips that it cannot spell.", path=True)
     min_character_clips: int = option(
         1, "Leave out the clips that hold a character found in fewer clips than this.", minimum=1
     )
