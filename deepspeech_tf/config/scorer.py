@@ -6,6 +6,7 @@ from deepspeech_tf.config.option import option
 
 # Those of DeepSpeech 0.9's English scorer, to two decimals.
 DEFAULT_ALPHA, DEFAULT_BETA = 0.93, 1.18
+MAX_WEIGHT = 1000  # of alpha and beta, whose useful values lie between 0 and 5
 LARGE_TEXT_WORDS = 1_000_000
 
 
@@ -30,8 +31,16 @@ class ScorerOptions:
         minimum=0,
     )
     default_alpha: float = option(
-        DEFAULT_ALPHA, "Weight of the language model, stored in the scorer.", minimum=0, aliases=("lm_alpha",)
+        DEFAULT_ALPHA,
+        "Weight of the language model, stored in the scorer.",
+        minimum=0,
+        maximum=MAX_WEIGHT,
+        aliases=("lm_alpha",),
     )
     default_beta: float = option(
-        DEFAULT_BETA, "Bonus for each word, stored in the scorer.", aliases=("lm_beta",)
+        DEFAULT_BETA,
+        "Bonus for each word, stored in the scorer.",
+        minimum=-MAX_WEIGHT,
+        maximum=MAX_WEIGHT,
+        aliases=("lm_beta",),
     )

@@ -62,9 +62,7 @@ class BeamDecoder(Decoder):
         # A bytes-mode scorer can write any word whose characters it has.
         units = {word: list(word) if self.alphabet.bytes_mode else [word] for word in words}
         distinct = list({unit for parts in units.values() for unit in parts})
-        numbers = self.scorer.ngrams.word_numbers(
-            [stored_form(unit, self.alphabet) or "" for unit in distinct]
-        )
+        numbers = self.scorer.ngrams.word_numbers([stored_form(unit, self.alphabet) or "" for unit in distinct])
         writable = np.isin(numbers, self.lexicon.arcs["word"]) & (numbers > 0)
         known = {unit for unit, found in zip(distinct, writable, strict=True) if found}
         return Counter({word: times for word, times in words.items() if not known.issuperset(units[word])})

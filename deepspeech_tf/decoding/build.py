@@ -2,6 +2,7 @@
 
 from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.config.schema import DecodingOptions
+from deepspeech_tf.config.scorer import MAX_WEIGHT
 from deepspeech_tf.console import log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
@@ -9,7 +10,6 @@ from deepspeech_tf.errors import UserError
 
 DEFAULT_BEAM_WIDTH = 1024
 MAX_BEAM_WIDTH = 100_000
-MAX_WEIGHT = 1e6  # beyond this the acoustic scores are lost in rounding
 
 
 def _warn_unused(options: DecodingOptions, names: tuple[str, ...], without: str) -> None:
@@ -29,9 +29,7 @@ def build_decoder(options: DecodingOptions, alphabet: Alphabet) -> Decoder:
         _warn_unused(options, ("cutoff_top_n",), "a --cutoff_prob below 1")
     width = options.beam_width or DEFAULT_BEAM_WIDTH
     if width > MAX_BEAM_WIDTH:
-        raise UserError(
-            f"--beam_width must be at most {MAX_BEAM_WIDTH:,}. The usual is {DEFAULT_BEAM_WIDTH}."
-        )
+        raise UserError(f"--beam_width must be at most {MAX_BEAM_WIDTH:,}. The usual is {DEFAULT_BEAM_WIDTH}.")
     if max(options.lm_alpha or 0, abs(options.lm_beta or 0)) > MAX_WEIGHT:
         raise UserError("--lm_alpha or --lm_beta is far too large. Useful values lie between 0 and 5.")
 

@@ -1,6 +1,7 @@
 """The inner loops of beam search, which Numba compiles on first use and keeps on disk.
 
 They share one file because Numba renews what it keeps only when a function's own file changes.
+Arguments are cast to np.int64 in places, since a literal would have its callee compiled a second time.
 """
 
 import math
@@ -306,7 +307,7 @@ def advance(
                     for place in range(len(new.context) - 1, 0, -1):
                         new.context[place] = new.context[place - 1]
                     new.context[0] = arc.word
-        size = chosen
+        size = int(chosen)
         for index in range(size):
             beam[index] = work.stayed[width + index]
     return size, used

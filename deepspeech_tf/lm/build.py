@@ -22,9 +22,7 @@ def _check_output(path: str) -> None:
         raise UserError("Say where to write the scorer, as in --output my.scorer.")
     files.require_writable(path, "output", folder=False)
     if os.path.isfile(path) and first_bytes(path, len(kenlm.MAGIC)) not in (b"", kenlm.MAGIC):
-        raise UserError(
-            f"--output {path} exists and is not a scorer. Choose another name, or delete it first."
-        )
+        raise UserError(f"--output {path} exists and is not a scorer. Choose another name, or delete it first.")
 
 
 def build_scorer(options: ScorerOptions, text_options: TextOptions) -> NgramModel:
@@ -49,9 +47,7 @@ def build_scorer(options: ScorerOptions, text_options: TextOptions) -> NgramMode
         log.info("Read %s with %s.", count(corpus.sentences, "sentence"), count(corpus.running_words, unit))
         prune_count = options.prune_count or 0
         if options.prune_count is None and corpus.running_words > LARGE_TEXT_WORDS and options.arpa_order > 2:
-            log.info(
-                "Leaving out sequences of 3 or more %ss that occur once. --prune_count 0 keeps them.", unit
-            )
+            log.info("Leaving out sequences of 3 or more %ss that occur once. --prune_count 0 keeps them.", unit)
             prune_count = 1
         model = estimate(corpus.words, corpus.tokens, options.arpa_order, prune_count)
 

@@ -1,6 +1,7 @@
 """Text files -> the numbered words from which a model is estimated."""
 
 import itertools
+import unicodedata
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -58,10 +59,20 @@ def _sentences(path: str) -> Iterator[str]:
     if "\0" in header:
         raise UserError(f"{path} is not plain text. Save it as UTF-8 text, one sentence a line.")
     if {"client_id", "sentence"} <= set(header.split()):
-        raise UserError(
-            f"{path} is a Common Voice table. Run import_cv2, and give the train.csv that it writes."
-        )
+        raise UserError(f"{path} is a Common Voice table. Run import_cv2, and give the train.csv that it writes.")
     return read_lines(path)
+
+
+def _warn_if_unsegmented(seen: Counter[str], place: str) -> None:
+    """In Chinese or Thai text, what lies between two spaces is a phrase, which will hardly be said again."""
+    once = [word for word, times in seen.items() if times == 1]
+    phrases = [word for word in once if len(word) > (5 if unicodedata.east_asian_width(word[0]) == "W" else 20)]
+    if len(phrases) > len(seen) / 2:
+        log.warning(
+            '%s seems to have no spaces between its words, so the scorer can only write whole phrases such as "%s". '
+            "Put spaces between the words, or use --bytes_output_mode for both the network and the scorer.",
+            *(place, phrases[0][:40]),
+        )
 
 
 def read_corpus(paths: Sequence[str], alphabet: Alphabet, normalize: bool, top_k: int) -> Corpus:
@@ -77,9 +88,7 @@ def read_corpus(paths: Sequence[str], alphabet: Alphabet, normalize: bool, top_k
             if "<" in line:  # text that was prepared for another toolkit
                 line = line.replace(BEGIN, " ").replace(END, " ")
             if sentence := prepare(line):
-                stream.extend(
-                    [0, *map(numbers.__getitem__, sentence if alphabet.bytes_mode else sentence.split()), 1]
-                )
+                stream.extend([0, *map(numbers.__getitem__, sentence if alphabet.bytes_mode else sentence.split()), 1])
         if len(stream) == before:
             raise UserError(f"{path} holds no text. Give a file with one sentence a line.")
     tokens = np.asarray(stream)
@@ -92,11 +101,8 @@ def read_corpus(paths: Sequence[str], alphabet: Alphabet, normalize: bool, top_k
     if not normalize and any(text.normalize(word) != word for word, _ in lost.most_common(1000)):
         fix = "Add --normalize_text to lower-case the text and strip its punctuation."
     report_unspellable(lost, seen.total(), alphabet, ", ".join(paths), fix)
-    if (
-        alphabet.bytes_mode
-        and not normalize
-        and (marked := [c for c in forms if text.normalize(c) != c.strip()])
-    ):
+    _warn_if_unsegmented(seen, ", ".join(paths))
+    if alphabet.bytes_mode and not normalize and (marked := [c for c in forms if text.normalize(c) != c.strip()]):
         log.info(
             "The text has capitals or punctuation (%s), which stay without --normalize_text.",
             " ".join(marked[:8]),

@@ -1,7 +1,7 @@
 """A scorer's words: an OpenFst acceptor whose arc labels are alphabet indices plus one."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,15 +54,14 @@ def read_fst(data: np.ndarray, at: int, most_arcs: int) -> WordTree:
     ):
         raise DamagedError("its word list is inconsistent")
 
-    layers, total = [], 0
+    layers: list[tuple[np.ndarray, ...]] = []
+    total = 0
     nodes, their_states = np.array([0]), np.array([start])
     while len(nodes):
         counts = fan_outs[their_states]
         if total + counts.sum() > most_arcs or len(layers) > MAX_WORD_LABELS:
             raise DamagedError("its word list has no end")
-        taken = arcs[
-            np.repeat(first_arcs[their_states] - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-        ]
+        taken = arcs[np.repeat(first_arcs[their_states] - counts.cumsum() + counts, counts) + np.arange(counts.sum())]
         ends_word = is_final[taken["target"]]
         layers.append((np.repeat(nodes, counts), taken["label"] - 1, ends_word))
         nodes, their_states = np.flatnonzero(~ends_word) + total + 1, taken["target"][~ends_word]
@@ -70,7 +69,7 @@ def read_fst(data: np.ndarray, at: int, most_arcs: int) -> WordTree:
     return WordTree(*(np.concatenate(column) for column in zip(*layers, strict=True)))
 
 
-def _minimal_states(spellings: Iterable[Sequence[int]]) -> list[tuple[tuple[int, int], ...]]:
+def _minimal_states(spellings: Iterable[list[int]]) -> list[tuple[tuple[int, int], ...]]:
     """Each state's (label, target) pairs, with the start state last. No spelling may begin another.
 
     Words are taken in order, so a state is complete once a word leaves its branch; it is then merged
@@ -78,8 +77,8 @@ def _minimal_states(spellings: Iterable[Sequence[int]]) -> list[tuple[tuple[int,
     """
     numbers: dict[tuple[tuple[int, int], ...], int] = {}
     branch: list[list[tuple[int, int]]] = [[]]  # the arcs so far of each state along the previous word
-    previous: Sequence[int] = ()
-    for spelling in [*sorted(spellings), ()]:
+    previous: list[int] = []
+    for spelling in [*sorted(spellings), []]:
         shared, limit = 0, min(len(spelling), len(previous))
         while shared < limit and spelling[shared] == previous[shared]:
             shared += 1
@@ -91,7 +90,7 @@ def _minimal_states(spellings: Iterable[Sequence[int]]) -> list[tuple[tuple[int,
     return [*numbers, tuple(branch[0])]
 
 
-def write_fst(spellings: Iterable[Sequence[int]], at: int) -> bytes:
+def write_fst(spellings: Iterable[list[int]], at: int) -> bytes:
     """The minimal acceptor of the spellings, aligned for byte `at` of a file."""
     minimal = _minimal_states(spellings)[::-1]  # so that the start is state 0
     pairs = np.array([pair for state in minimal for pair in state])
@@ -103,9 +102,7 @@ def write_fst(spellings: Iterable[Sequence[int]], at: int) -> bytes:
     states["first_arc"] = states["arcs"].cumsum() - states["arcs"]
     states["final_weight"] = np.where(states["arcs"] == 0, 0, np.inf)
 
-    written = _HEADER.pack(
-        _SIGNATURE, _ALIGNED_VERSION, _ALIGNED_FLAG, _PROPERTIES, 0, len(states), len(arcs)
-    )
+    written = _HEADER.pack(_SIGNATURE, _ALIGNED_VERSION, _ALIGNED_FLAG, _PROPERTIES, 0, len(states), len(arcs))
     for table in (states, arcs):
         written += bytes(_padding(at + len(written))) + table.tobytes()
     return written

@@ -80,9 +80,7 @@ def _packed_bytes(entries: int, entry_bits: int) -> int:
 def _high_pointer_bits(entries: int, largest: int, most: int) -> int:
     """How many high bits of each pointer KenLM moves to a side table: the number that saves most."""
     width = largest.bit_length()
-    return min(
-        range(min(width, most) + 1), key=lambda bits: (largest >> (width - bits)) * 64 - entries * bits
-    )
+    return min(range(min(width, most) + 1), key=lambda bits: (largest >> (width - bits)) * 64 - entries * bits)
 
 
 def _trie_tables(data: np.ndarray, at: int, counts: list[int], variant: int) -> tuple[list[tuple], int]:
@@ -181,9 +179,7 @@ def _pack(columns: list[tuple[np.ndarray, int]], entries: int) -> bytes:
 def write_kenlm(model: NgramModel) -> Iterator[bytes]:
     """The pieces of an unquantised trie without word strings, as `build_binary -v trie` writes it."""
     size, counts = len(model.words), [len(level.keys) for level in model.levels]
-    header = (
-        _SIGNATURE + _PARAMETERS.pack(len(counts), 1.5, _TRIE, False, 1) + np.array(counts, "<u8").tobytes()
-    )
+    header = _SIGNATURE + _PARAMETERS.pack(len(counts), 1.5, _TRIE, False, 1) + np.array(counts, "<u8").tobytes()
     yield header.ljust(_aligned(len(header)), b"\0")
     yield struct.pack("<Q", size - 1) + word_hashes(model.words[1:]).astype("<u8").tobytes() + bytes(8)
 

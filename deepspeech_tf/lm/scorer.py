@@ -73,9 +73,7 @@ def read_scorer(data: np.ndarray, name: str) -> Scorer:
         if magic != _MAGIC:
             raise kenlm.DamagedError("no word list follows its n-grams")
         if version != _VERSION:
-            raise kenlm.DamagedError(
-                f"it has format version {version}, not the {_VERSION} of DeepSpeech 0.7 on"
-            )
+            raise kenlm.DamagedError(f"it has format version {version}, not the {_VERSION} of DeepSpeech 0.7 on")
         if not (math.isfinite(alpha + beta) and alpha >= 0):
             raise kenlm.DamagedError(f"its alpha and beta are {alpha:g} and {beta:g}")
         words = fst.read_fst(data, ngrams.end + _TRAILER.size, most_arcs=5_000_000 + 50 * len(ngrams.hashes))
