@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import DATA
 
+from deepspeech_tf.alphabet import ENGLISH, read_alphabet
 from deepspeech_tf.audio import read_audio
 
 MAKER = runpy.run_path(str(DATA / "make_demo_data.py"))
@@ -26,6 +27,17 @@ def sentences(language, name):
 
 def test_demo_data_is_under_five_megabytes():
     assert sum(path.stat().st_size for path in DATA.rglob("*") if path.is_file()) < 5_000_000
+
+
+def test_english_alphabet_is_in_deepspeechs_order():
+    assert read_alphabet(DATA / "alphabet.txt") == ENGLISH
+
+
+@pytest.mark.parametrize(("name", "alphabet"), [("en", "alphabet.txt"), ("ru", "ru/alphabet.txt")])
+def test_every_clip_passes_the_corpus_check(cli, name, alphabet):
+    sets = [word for role in SETS for word in (f"--{role}_files", DATA / name / f"{role}.csv")]
+    result = cli("check_data", *sets, "--alphabet_config_path", DATA / alphabet, "--max_skipped_share", 0)
+    assert result.code == 0, result.err
 
 
 @each_language
