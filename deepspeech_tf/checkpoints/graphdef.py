@@ -30,14 +30,10 @@ def read_graph(path: Path, *, memmapped: bool) -> StoredModel:
             raise layout.not_our_network(path, "it is a TensorFlow graph of something else")
         if "logits" not in nodes:
             raise ValueError("the graph ends early")
-        metadata = {
-            name: _value(nodes[name], regions).item() for name in nodes if name.startswith("metadata_")
-        }
+        metadata = {name: _value(nodes[name], regions).item() for name in nodes if name.startswith("metadata_")}
         settings, alphabet = contract.read_metadata(metadata, path)
         variables = {name: _value(nodes[name], regions) for name in layout.ORIGINAL_NAMES & nodes.keys()}
-        clips = [
-            _value(nodes[node.input[1]], regions).item() for node in nodes.values() if node.op == "Minimum"
-        ]
+        clips = [_value(nodes[node.input[1]], regions).item() for node in nodes.values() if node.op == "Minimum"]
         settings["relu_clip"] = layout.only_relu_clip(clips, path)
     except (DecodeError, ValueError, LookupError, TypeError):
         raise UserError(f"{path} is cut short or damaged. {layout.FETCH_AGAIN}") from None

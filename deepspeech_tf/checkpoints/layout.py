@@ -89,9 +89,7 @@ def checked_model(
                 "Use an earlier checkpoint."
             )
     if alphabet is not None and alphabet.num_classes != num_classes:
-        raise UserError(
-            f"{path} is damaged: it has {num_classes} outputs but {alphabet.blank} labels. {FETCH_AGAIN}"
-        )
+        raise UserError(f"{path} is damaged: it has {num_classes} outputs but {alphabet.blank} labels. {FETCH_AGAIN}")
     return StoredModel(
         description=f"{path} ({kind})",
         weights={name: np.array(weights[name], np.float32, order="C") for name in shapes},

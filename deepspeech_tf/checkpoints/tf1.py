@@ -106,7 +106,5 @@ def _recorded_settings(path: Path, model: StoredModel) -> dict[str, Any]:
         return recorded
     unusual = [f"--{name} {value}" for name, value in recorded.items() if value != known[name].default]
     if unusual:
-        log.warning(
-            "%s %s, so these are not taken from it: %s. %s", path, doubt, ", ".join(unusual), fallback
-        )
+        log.warning("%s %s, so these are not taken from it: %s. %s", path, doubt, ", ".join(unusual), fallback)
     return {}

@@ -9,17 +9,11 @@ from deepspeech_tf.config.option import option
 class ExportOptions:
     """Export"""
 
-    export_dir: str = option(
-        "", "Write a .tflite, a SavedModel and a model card into this folder.", path=True
-    )
+    export_dir: str = option("", "Write a .tflite, a SavedModel and a model card into this folder.", path=True)
     export_tflite: bool = option(True, "Write the streaming .tflite, for DeepSpeech's and Coqui's clients.")
     export_savedmodel: bool = option(True, "Write the SavedModel, for TensorFlow and TensorFlow Serving.")
-    export_quantize: bool = option(
-        True, "Store the .tflite's weights as int8. False: float32, 4 times larger."
-    )
-    export_zip: bool = option(
-        False, "Also pack the .tflite, the model card and --scorer_path into <export_dir>.zip."
-    )
+    export_quantize: bool = option(True, "Store the .tflite's weights as int8. False: float32, 4 times larger.")
+    export_zip: bool = option(False, "Also pack the .tflite, the model card and --scorer_path into <export_dir>.zip.")
     export_file_name: str = option("output_graph", "Name of the exported model, without an extension.")
     remove_export: bool = option(
         False, "Overwrite files that have the export's names even if deepspeech-tf did not write them."

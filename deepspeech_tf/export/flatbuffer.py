@@ -71,17 +71,17 @@ class GraphWriter:
         options: Any = None,
         *,
         shape: Sequence[int] | None = None,
+        kind: int = schema.TensorType.FLOAT32,
         num_outputs: int = 1,
         version: int = 1,
     ) -> list[int]:
-        """The outputs have the type of the first input, and by default its shape.
+        """The outputs are float32 and have the first input's shape, unless told otherwise.
 
         A builtin operator takes an options object of the schema, a custom one a flexbuffer.
         """
-        first = self._graph.tensors[inputs[0]]
         label = f"{operator.lower()}_{len(self._graph.operators)}"
-        shape = first.shape if shape is None else shape
-        outputs = [self._tensor(f"{label}:{number}", shape, first.type) for number in range(num_outputs)]
+        shape = self.shape(inputs[0]) if shape is None else shape
+        outputs = [self._tensor(f"{label}:{number}", shape, kind) for number in range(num_outputs)]
         code = self._codes.setdefault((operator, version), len(self._codes))
         step = schema.OperatorT(opcodeIndex=code, inputs=list(inputs), outputs=outputs)
         if isinstance(options, bytes):
@@ -92,17 +92,18 @@ class GraphWriter:
         self._graph.operators.append(step)
         return outputs
 
+    def is_int8(self, tensor: int) -> bool:
+        return self._graph.tensors[tensor].type == schema.TensorType.INT8
+
     def reshape(self, tensor: int, shape: Sequence[int]) -> int:
         wanted = self.constant(f"shape_{len(self._graph.operators)}", np.array(shape, np.int32))
-        return self.apply("RESHAPE", [tensor, wanted], schema.ReshapeOptionsT(list(shape)), shape=shape)[0]
+        kind = self._graph.tensors[tensor].type
+        return self.apply("RESHAPE", [tensor, wanted], schema.ReshapeOptionsT(list(shape)), shape=shape, kind=kind)[0]
 
     def split(self, tensor: int, parts: int, axis: int) -> list[int]:
         along = self.constant(f"axis_{len(self._graph.operators)}", np.int32(axis))
         shape = [size // parts if index == axis else size for index, size in enumerate(self.shape(tensor))]
-        pieces = self.apply("SPLIT", [along, tensor], schema.SplitOptionsT(parts), shape=shape, num_outputs=parts)
-        for piece in pieces:  # this operator alone takes its data second
-            self._graph.tensors[piece].type = self._graph.tensors[tensor].type
-        return pieces
+        return self.apply("SPLIT", [along, tensor], schema.SplitOptionsT(parts), shape=shape, num_outputs=parts)
 
     def finish(self, description: bytes) -> bytearray:
         """`description` ends up within the first few hundred bytes of the file."""

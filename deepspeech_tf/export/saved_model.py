@@ -10,7 +10,7 @@ from deepspeech_tf.export.plan import SAVED_MODEL_STAMP, STAMP
 from deepspeech_tf.features import CONTEXT_FRAMES, LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
 from deepspeech_tf.models.build import named_weights
 
-_CHUNK_FRAMES = 32
+_CHUNK_FRAMES = 16
 
 
 def _mfccs(samples: tf.Tensor, spec: ModelSpec) -> tf.Tensor:
@@ -70,7 +70,7 @@ def _greedy_text(logits: tf.Tensor, frames: tf.Tensor, spec: ModelSpec) -> tf.Te
 
 
 def write_saved_model(folder: Path, model: keras.Model, spec: ModelSpec) -> None:
-    features = spec.features
+    root, features = tf.Module(), spec.features
 
     def run(samples: tf.Tensor, lengths: tf.Tensor) -> dict[str, tf.Tensor]:
         lengths = tf.minimum(lengths, tf.shape(samples)[1])
@@ -79,7 +79,7 @@ def write_saved_model(folder: Path, model: keras.Model, spec: ModelSpec) -> None
         return {"logits": logits, "frames": frames, "text": _greedy_text(logits, frames, spec)}
 
     def run_one(samples: tf.Tensor) -> dict[str, tf.Tensor]:
-        result = run(samples[None], tf.shape(samples))
+        result = root.batch(samples[None], tf.shape(samples))
         return {"logits": result["logits"][0, : result["frames"][0]], "text": result["text"][0]}
 
     def describe() -> dict[str, tf.Tensor]:
@@ -94,7 +94,6 @@ def write_saved_model(folder: Path, model: keras.Model, spec: ModelSpec) -> None
         tf.TensorSpec([None, None], tf.float32, "samples"),
         tf.TensorSpec([None], tf.int32, "lengths"),
     ]
-    root = tf.Module()
     root.weights = named_weights(model)
     root.transcribe = tf.function(run_one, input_signature=one_clip, autograph=False)
     root.batch = tf.function(run, input_signature=many_clips, autograph=False)

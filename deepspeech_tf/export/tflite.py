@@ -22,6 +22,7 @@ from deepspeech_tf.models.deepspeech1 import LAYER_NORM_EPSILON
 
 _NO_BIAS = -1
 _INT8_PRODUCT_VERSION = 3  # FULLY_CONNECTED with int8 weights and float activations
+_INT8_DEQUANTIZE_VERSION = 2
 
 
 def quantize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +55,9 @@ class _Network:
             return _Matrix(self.graph.constant(name, kernel.T), None, kernel.shape[1])
         rounded, scales = quantize(kernel)
         values = self.graph.constant(name, rounded.T)
+        if name == "layer_1/kernel":
+            # An int8 product rounds its inputs too. The first MFCC dwarfs the others, which would drown.
+            (values,) = self.graph.apply("DEQUANTIZE", [values], version=_INT8_DEQUANTIZE_VERSION)
         return _Matrix(values, self.graph.constant(f"{name}_scales", scales), len(scales))
 
     def add(self, x: int, y: int) -> int:
@@ -72,7 +76,7 @@ class _Network:
             [x, matrix.values, _NO_BIAS],
             schema.FullyConnectedOptionsT(),
             shape=[self.graph.shape(x)[0], matrix.num_outputs],
-            version=_INT8_PRODUCT_VERSION if self.int8 else 1,
+            version=_INT8_PRODUCT_VERSION if self.graph.is_int8(matrix.values) else 1,
         )
         return y if matrix.scales is None else self.multiply(y, matrix.scales)
 
