@@ -15,7 +15,7 @@ from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.evaluation import Evaluator
-from deepspeech_tf.export.plan import check_export
+from deepspeech_tf.export.plan import check_export, check_source_survives
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.manifests.check import check_corpus, describe_set
 from deepspeech_tf.manifests.corpus import Listing
@@ -48,7 +48,8 @@ def run(config: Config, listings: Sequence[Listing], show: Show) -> list[Evaluat
 
 def _checked_for_later(config: Config, spec: ModelSpec) -> Decoder:
     """Whatever could go wrong with the scorer or the export must do so before training, not after."""
-    check_export(config.export, spec)
+    check_export(config.export, spec, config.decoding.scorer_path)
+    check_source_survives(config.export, config.load_dir)
     return build_decoder(config.decoding, spec.alphabet)
 
 

@@ -10,12 +10,12 @@ from deepspeech_tf import features
 from deepspeech_tf.audio import AudioError
 from deepspeech_tf.backend import tf
 from deepspeech_tf.batching import Plan
-from deepspeech_tf.cache import ClipCache
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DataOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.machine import usable_cores
+from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.check import frames_needed
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.manifests.sample import Sample

@@ -1,24 +1,4 @@
-"""A run's record in its save folder: config.yaml, and metrics.jsonl with one JSON object a line.
-
-Every object has `format_version`, `event` and `time` (ISO 8601). A figure that is unknown or not
-finite is null. By event:
-
-start   one for each `train` command that trains: `epoch` and `step` (done so far), `last_epoch`,
-        `versions` {package: version}, `visible_devices`, `devices`, `lstm_kernel`, `precision`,
-        `parameters`, `source`, `train_clips`, `train_audio_seconds`, `warnings`
-epoch   one for each finished epoch: `epoch` (from 1), `step`, `train_loss` (mean per clip), `clips`,
-        `train_seconds` (the steps, with `input_wait_seconds` and `setup_seconds` among them),
-        `validation_seconds`, `audio_seconds` (unpadded), `audio_seconds_per_second` and
-        `clips_per_second` (steady steps), `padding_share`, `nonfinite_clips`, `learning_rate`,
-        `replicas`, `precision`, `peak_memory_bytes`, `gpu_utilisation` (0 to 1), `gpu_memory_bytes`,
-        `dev_loss`, `dev_wer`, `dev_cer`, `best` (is it the best so far?), and `sets`: for each dev and
-        metrics file {`file`, `role`, `loss`, `wer`, `cer`}
-phases  one for each step that --time_phases_every timed: `epoch`, `step`, and `seconds`
-        {`forward`, `loss`, `backward`, `update`}
-stop    training ended: `epoch`, `step`, `reason`, `hint` (what held it back, or null)
-test    one for each test file: `file`, `checkpoint`, `decoder`, `clips`, `loss`, `wer`, `cer`, and
-        `worst`: up to 20 objects in the form of --test_output_file, the worst first
-"""
+"""A run's record in its save folder: config.yaml, and metrics.jsonl, whose keys docs/training.md lists."""
 
 import json
 import math

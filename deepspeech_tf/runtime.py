@@ -36,7 +36,7 @@ def _describe(device: Any) -> str:
     return f"{name} ({tf.config.experimental.get_device_details(device).get('device_name', 'unnamed')})"
 
 
-def _choose(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
+def choose_device(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
     """Whether to use the GPU, and a warning if falling back. Raises if the user forbade that."""
     if options.wanted == "cpu":
         return False, "--train_cudnn has no effect with --device cpu." if options.train_cudnn else ""
@@ -86,7 +86,7 @@ def start(options: DeviceOptions) -> Runtime:
         names = {device: _describe(device) for device in physical}
     log.info("Visible physical devices: %s.", ", ".join(names.values()))
     gpus = [device for device in physical if device.device_type == "GPU"]
-    on_gpu, warning = _choose(options, bool(gpus))
+    on_gpu, warning = choose_device(options, bool(gpus))
     _configure(options, gpus[:1] if on_gpu else [])
     with native_noise_hidden():
         strategy = tf.distribute.OneDeviceStrategy("/GPU:0" if on_gpu else "/CPU:0")

@@ -18,9 +18,8 @@ settings.load_profile("seeded")
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, which saves importing TensorFlow again: cli("train", "--epochs", 1)."""
-    from helpers import Result
-
     from deepspeech_tf.cli.main import main
+    from helpers import Result
 
     def run(*words):
         capsys.readouterr()

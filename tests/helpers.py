@@ -13,9 +13,7 @@ DATA = ROOT / "data"
 SHARED = ROOT.parent / "shared"
 ORIGINAL = SHARED / "original"
 
-needs_shared = pytest.mark.skipif(
-    not SHARED.is_dir(), reason="the reference files are not beside the checkout"
-)
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference files are not beside the checkout")
 
 
 class Result(NamedTuple):

@@ -98,7 +98,7 @@ class CheckpointStore:
         """Keep the best checkpoint's file, but stop treating it as the best."""
         for path in self.paths(BEST):
             kept = path.replace(path.with_name(f"earlier_{path.name}"))
-            log.warning("The dev set has changed, so the best is chosen afresh. The old best is now %s.", kept)
+            log.warning("The dev set is not the one that chose the best checkpoint, which is set aside as %s.", kept)
 
     def set_run_aside(self) -> None:
         """Move the run that is here into a folder of its own, so that a fresh one cannot overwrite it."""

@@ -118,7 +118,7 @@ def _limited(clips: ClipSet, options: DataOptions) -> ClipSet:
     order = np.arange(len(clips))[:: -1 if getattr(options, f"reverse_{role}") else 1][:limit]
     if limit < len(clips):
         log.info("--limit_%s keeps %d of the %s of %s.", role, limit, count(len(clips), "clip"), clips.name)
-    return ClipSet(clips.role, clips.name, [clips.samples[i] for i in order], clips.frames[order], clips.seconds[order])
+    return clips.select(order)
 
 
 def _describe_skips(listing: Listing, skips: list[_Skip]) -> str:
@@ -168,9 +168,10 @@ def _announce_formats(formats: Counter[tuple[int, int]], rate: int) -> None:
     rates: Counter[int] = Counter()
     for (file_rate, _), number in formats.items():
         rates[file_rate] += number
-    if set(rates) != {rate}:
+    del rates[rate]
+    if rates:
         mix = ", ".join(f"{number:,} at {file_rate} Hz" for file_rate, number in rates.most_common())
-        log.info("Clips are resampled to the model's %d Hz: %s.", rate, mix)
+        log.info("Of %s, these are resampled to %d Hz: %s.", count(formats.total(), "clip"), rate, mix)
     if mixed := sum(number for (_, channels), number in formats.items() if channels > 1):
         log.info("%s with several channels will be mixed to mono.", count(mixed, "clip"))
 

@@ -41,6 +41,10 @@ class ClipSet:
     def __len__(self) -> int:
         return len(self.samples)
 
+    def select(self, indices: np.ndarray) -> "ClipSet":
+        samples = [self.samples[index] for index in indices]
+        return ClipSet(self.role, self.name, samples, self.frames[indices], self.seconds[indices])
+
     def fingerprint(self) -> str:
         """Changes with the clips' lengths or texts, but not when the corpus moves to another folder."""
         digest = hashlib.sha256(self.frames.astype("<i8").tobytes())

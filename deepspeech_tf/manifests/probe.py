@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from deepspeech_tf import files
 from deepspeech_tf.audio import AudioError
-from deepspeech_tf.cache import ClipCache
 from deepspeech_tf.machine import usable_cores
+from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.sample import Sample
 
 _CHUNK = 256  # clips in flight, which bounds the memory
@@ -50,12 +50,10 @@ def probe_clips(samples: Sequence[Sample], rate: int) -> Iterator[Probe | Fault]
             chunk = samples[start : start + _CHUNK]
             stored = [cache.get(sample) for sample in chunk]
             new = [sample for sample, record in zip(chunk, stored, strict=True) if record is None]
-            probed = list(pool.map(lambda sample: _probe(sample, rate), new))
-            cache.put(
-                (sample, _RECORD.pack(*result))
-                for sample, result in zip(new, probed, strict=True)
-                if isinstance(result, Probe)
-            )
-            results = iter(probed)
-            for record in stored:
-                yield next(results) if record is None else Probe(*_RECORD.unpack(record))
+            probed, sound = pool.map(lambda sample: _probe(sample, rate), new), []
+            for sample, record in zip(chunk, stored, strict=True):
+                result = next(probed) if record is None else Probe(*_RECORD.unpack(record))
+                if record is None and isinstance(result, Probe):
+                    sound.append((sample, _RECORD.pack(*result)))
+                yield result
+            cache.put(sound)

@@ -1,14 +1,29 @@
 """What holds a run back, as one plain hint with the flag that would help."""
 
+import statistics
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.machine import usable_cores
+from deepspeech_tf.doctor.gpu_meter import GpuSample
+from deepspeech_tf.machine import peak_memory_bytes, total_memory_bytes, usable_cores
 
-INPUT_BOUND_SHARE = 0.15
-IDLE_GPU_UTILISATION = 0.5
+_INPUT_BOUND_SHARE = 0.15
+_IDLE_GPU_UTILISATION = 0.5
 _FULL_MEMORY_SHARE = 0.9
+LONG_RUN_S = 24 * 3600
 _SMALL_BATCH = 4
+
+
+@dataclass(frozen=True)
+class Hint:
+    id: str
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
 
 
 @dataclass(frozen=True)
@@ -19,7 +34,19 @@ class Readings:
     throttling: tuple[str, ...] = ()
 
 
-def input_fix(config: Config) -> str:
+def take_readings(input_wait_share: float, gpu: Sequence[GpuSample]) -> Readings:
+    peak, total = peak_memory_bytes(), total_memory_bytes()
+    reasons = Counter(reason for sample in gpu for reason in sample.throttling)
+    lasting = tuple(reason for reason, times in reasons.items() if 2 * times > len(gpu))
+    return Readings(input_wait_share, peak / total if peak and total else 0.0, mean_utilisation(gpu), lasting)
+
+
+def mean_utilisation(gpu: Sequence[GpuSample]) -> float | None:
+    known = [sample.utilisation for sample in gpu if sample.utilisation is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _input_fix(config: Config) -> str:
     if not config.data.feature_cache:
         return "Pass --feature_cache with a path on a local disk, so that each clip is decoded only once."
     return (
@@ -33,27 +60,26 @@ def batch_fix(config: Config) -> str:
     return f"Raise --train_batch_size from {size}, to {max(16, 2 * size)} say, as far as memory allows."
 
 
-def throttling_fix(reasons: tuple[str, ...]) -> str:
-    return f"The GPU is slowing itself down ({', '.join(reasons)}). Check its cooling and power supply."
-
-
-def hint(readings: Readings, config: Config, filling_cache: bool) -> str | None:
+def hint(readings: Readings, config: Config) -> Hint | None:
+    """The worst thing that the readings show, if any is bad."""
     if readings.memory_share > _FULL_MEMORY_SHARE:
-        return (
-            f"The run has used {readings.memory_share:.0%} of this machine's memory, and may swap or be "
-            "killed. Lower --train_batch_size, or cut the longest clips."
+        return Hint(
+            "memory",
+            f"The run has used {readings.memory_share:.0%} of this machine's memory, and may swap or be killed.",
+            "Lower --train_batch_size, or cut the longest clips.",
         )
-    if readings.input_wait_share > INPUT_BOUND_SHARE:
-        if filling_cache:  # the next epoch will tell
-            return None
-        return f"{readings.input_wait_share:.0%} of the time goes on waiting for input. {input_fix(config)}"
+    if readings.input_wait_share > _INPUT_BOUND_SHARE:
+        cause = f"{readings.input_wait_share:.0%} of the time goes on waiting for input."
+        return Hint("input", cause, _input_fix(config))
     if readings.throttling:
-        return throttling_fix(readings.throttling)
+        cause = f"The GPU is slowing itself down ({', '.join(readings.throttling)})."
+        return Hint("throttling", cause, "Check its cooling and power supply.")
     if readings.gpu_utilisation is not None:
-        if readings.gpu_utilisation < IDLE_GPU_UTILISATION:
-            return f"The GPU is busy only {readings.gpu_utilisation:.0%} of the time. {batch_fix(config)}"
+        if readings.gpu_utilisation < _IDLE_GPU_UTILISATION:
+            cause = f"The GPU is busy only {readings.gpu_utilisation:.0%} of the time."
+            return Hint("gpu_idle", cause, batch_fix(config))
     elif config.training.train_batch_size < _SMALL_BATCH:
-        return f"Batches this small leave most of the processor idle. {batch_fix(config)}"
+        return Hint("small_batch", "Batches this small leave most of the processor idle.", batch_fix(config))
     return None
 
 

@@ -48,10 +48,13 @@ class Trainer:
     def run(self) -> str:
         """Train until the run is over. Returns the reason that it is."""
         progress = self.progress
-        self._check_stored_position()
+        if self._epochs_remain:
+            self._check_stored_position()
+        elif self.options.epochs:
+            log.info("This run's training is already complete, so only what follows it is left to do.")
         with self._stop, contextlib.closing(self._summaries):
             try:
-                while progress.epoch < self.last_epoch and not progress.stopped_early:
+                while self._epochs_remain:
                     self._setting_up |= self.setup.thaw_if_due()
                     plan = batching.plan_epoch(
                         self.clips.frames,
@@ -74,6 +77,10 @@ class Trainer:
                 f"{self.options.es_epochs} (--early_stop)"
             )
         return f"it reached --epochs {self.options.epochs}"
+
+    @property
+    def _epochs_remain(self) -> bool:
+        return self.progress.epoch < self.last_epoch and not self.progress.stopped_early
 
     def _check_stored_position(self) -> None:
         """A place within an epoch, and a best loss, hold only for the data that they came from."""

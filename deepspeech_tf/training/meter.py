@@ -3,9 +3,7 @@
 It is fed sums that the loop has already read, and so never waits for the device itself.
 """
 
-import statistics
 import time
-from collections import Counter
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -19,7 +17,6 @@ from deepspeech_tf.training.progress import Tally
 from deepspeech_tf.training.setup import Setup
 
 JUDGE_AFTER_S = 10.0  # of steady steps, before projecting the run or giving a hint
-LONG_RUN_S = 24 * 3600
 _FORWARD_SHARE = 1 / 3  # of a training step's work: the guess at validation until it has been timed
 
 
@@ -82,7 +79,7 @@ class Meter:
             "audio_seconds_per_second": steady.audio_seconds / steady.seconds if steady.batches else None,
             "clips_per_second": steady.clips / steady.seconds if steady.batches else None,
             "peak_memory_bytes": machine.peak_memory_bytes(),
-            "gpu_utilisation": self._gpu_utilisation(),
+            "gpu_utilisation": hints.mean_utilisation(self._gpu_samples),
             "gpu_memory_bytes": max((each.memory_used_bytes for each in self._gpu_samples), default=None),
         }
 
@@ -113,10 +110,6 @@ class Meter:
         clips, audio = recent.clips / recent.seconds, recent.audio_seconds / recent.seconds
         return f"{clips:.1f} clips/s, {audio:.1f} audio s/s, {duration(self.seconds_left())} left"
 
-    def _gpu_utilisation(self) -> float | None:
-        known = [each.utilisation for each in self._gpu_samples if each.utilisation is not None]
-        return statistics.fmean(known) if known else None
-
     def _judge(self) -> None:
         setup, recent = self._setup, self._recent()
         left = self.seconds_left()
@@ -125,20 +118,14 @@ class Meter:
             # No date can be given to a run of centuries.
             end = f", until {datetime.now() + timedelta(seconds=left):%Y-%m-%d %H:%M}" if left < 1e9 else ""
             projection = f"At this speed the run needs another {duration(left)}{end}."
-            if left > LONG_RUN_S:
+            if left > hints.LONG_RUN_S:
                 log.warning("%s %s", projection, hints.long_run_fix(setup.runtime.on_gpu))
             else:
                 log.info("%s", projection)
         if self.hint is None and recent.seconds >= JUDGE_AFTER_S / 2:
-            peak, total = machine.peak_memory_bytes(), machine.total_memory_bytes()
-            reasons = Counter(reason for each in self._gpu_samples for reason in each.throttling)
-            readings = hints.Readings(
-                recent.input_wait_seconds / recent.seconds,
-                peak / total if peak and total else 0.0,
-                self._gpu_utilisation(),
-                tuple(reason for reason, times in reasons.items() if 2 * times > len(self._gpu_samples)),
-            )
-            filling_cache = bool(setup.config.data.feature_cache) and not self._epochs_seen
-            self.hint = hints.hint(readings, setup.config, filling_cache)
-            if self.hint:
-                log.warning("%s", self.hint)
+            readings = hints.take_readings(recent.input_wait_seconds / recent.seconds, self._gpu_samples)
+            hint = hints.hint(readings, setup.config)
+            filling_cache = setup.config.data.feature_cache and not self._epochs_seen
+            if hint and not (hint.id == "input" and filling_cache):
+                self.hint = str(hint)
+                log.warning("%s", hint)

@@ -37,6 +37,12 @@ class TrainStep:
     def __call__(self, batch: Batch, step: int, rate: float) -> StepResult:
         return self.function(batch, tf.constant(step, tf.int64), tf.constant(rate, tf.float32))
 
+    def operation_types(self) -> set[str]:
+        """Of the traced step, those inside its loops and functions included."""
+        graph = self.function.get_concrete_function().graph.as_graph_def()
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        return {node.op for node in nodes}
+
     def _distributed(self, batch: Batch, step: tf.Tensor, rate: tf.Tensor) -> StepResult:
         results = self.strategy.experimental_local_results(self.strategy.run(self._update, (batch, step, rate)))
         return StepResult(tf.concat([result.losses for result in results], axis=0), results[0].applied)

@@ -1,0 +1,39 @@
+"""`speed`: where a training step's time goes, and what to change."""
+
+import dataclasses
+
+from deepspeech_tf import files
+from deepspeech_tf.cli import train
+from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.config.speed import SpeedOptions
+from deepspeech_tf.errors import UserError
+
+
+def _speed(invocation: Invocation) -> None:
+    from deepspeech_tf.manifests.corpus import read_listings
+    from deepspeech_tf.manifests.split import with_auto_split
+
+    config, options = invocation.config(), invocation.section(SpeedOptions)
+    config = dataclasses.replace(config, data=dataclasses.replace(with_auto_split(config.data), test_files=()))
+    if not config.data.train_files:
+        raise UserError("Give `speed` the flags of your `train` command, --train_files among them.")
+    if "trace_dir" in invocation.given:
+        options = dataclasses.replace(options, trace=invocation.given.get("trace", True))
+    if options.trace:
+        files.require_writable(options.trace_dir, "trace_dir", folder=True)
+    listings = read_listings(config.data, config.text.normalize_text)
+
+    from deepspeech_tf.speed import measure, verdict
+
+    figures, readings = measure.measure(config, listings, options)
+    render = verdict.to_json if options.json else verdict.to_text
+    print(render(figures, verdict.judge(figures, readings, config)))
+
+
+COMMAND = Command(
+    "speed",
+    "Measure where training's time goes, and name the flag that would help.\n"
+    "It takes the flags of `train`, runs for about a minute, and writes no checkpoint.",
+    [SpeedOptions, *train.COMMAND.sections],
+    _speed,
+)

@@ -1,0 +1,1 @@
+"""Where a training step's time goes, and what to change."""

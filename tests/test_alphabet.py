@@ -1,0 +1,67 @@
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deepspeech_tf import text
+from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, build_alphabet, read_alphabet
+from deepspeech_tf.errors import UserError
+from helpers import DATA
+
+LABELS = (" ", "a", "й", "#")
+CLEAN = "# a comment\n \na\nй\n\\#\n"
+
+
+def test_shipped_alphabet_is_deepspeechs():
+    assert read_alphabet(DATA / "alphabet.txt") == ENGLISH
+    assert (ENGLISH.encode(" az'"), ENGLISH.blank) == ([0, 1, 26, 27], 28)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.rstrip("\n").encode(),
+        CLEAN.replace("\n \n", "\n\u00a0\n").encode(),
+        CLEAN.replace("a\n", "a \n\n").encode(),
+        (CLEAN + "a\n").encode(),
+        unicodedata.normalize("NFD", CLEAN).encode(),
+    ],
+)
+def test_alphabet_as_people_save_it(tmp_path, content):
+    (tmp_path / "a.txt").write_bytes(content)
+    assert read_alphabet(tmp_path / "a.txt").labels == LABELS
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [(b"a\nbc\n", "line 2"), (b"# none\n", "no labels"), (CLEAN.encode("cp1251"), "line 4: this is not UTF-8")],
+)
+def test_bad_alphabet_is_explained(tmp_path, content, advice):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(UserError, match=advice):
+        read_alphabet(tmp_path / "a.txt")
+
+
+def test_accent_as_a_label_of_its_own_spells_the_composed_letter():
+    alphabet = Alphabet(("e", "\u0301"))
+    assert alphabet.encode("é") == [0, 1]
+    assert alphabet.decode([0, 1]) == "é"
+
+
+def test_bytes_mode_labels_are_bytes_minus_one():
+    assert (BYTES.encode("a я"), BYTES.space, BYTES.num_classes) == ([96, 31, 208, 142], 31, 256)
+
+
+@given(st.text(min_size=1).map(text.clean).filter(lambda line: line and "\0" not in line))
+def test_any_text_survives_its_own_alphabet_and_its_file(tmp_path_factory, line):
+    alphabet = build_alphabet([line])
+    path = tmp_path_factory.getbasetemp() / "alphabet.txt"
+    path.write_text(alphabet.to_text(), encoding="utf-8")
+    assert read_alphabet(path) == alphabet
+    assert alphabet.decode(alphabet.encode(line)) == BYTES.decode(BYTES.encode(line)) == line

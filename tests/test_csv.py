@@ -1,0 +1,78 @@
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deepspeech_tf import text
+from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.csv import read_csv, write_csv
+
+CLEAN = "wav_filename,wav_filesize,transcript\nclips/a.wav,1,мой дом\nclips/b.wav,2,007\nclips/c.wav,3,null\n"
+ROWS = [("a.wav", "мой дом"), ("b.wav", "007"), ("c.wav", "null")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
+        ("My corpus,,\n\n" + CLEAN.replace("\nclips/b", "\n,,\n\nclips/b")).encode(),
+        CLEAN.replace(",", " , ").replace("transcript", "Transcript").encode(),
+        CLEAN.replace("/", "\\").encode(),
+        CLEAN.replace("мой дом", '"\ufeffмой\u00a0\nдом"').encode(),
+        unicodedata.normalize("NFD", CLEAN).encode(),
+        ",transcript,wav_filename\n0,мой дом,clips/a.wav\n1,007,clips/b.wav\n2,null,clips/c.wav".encode(),
+    ],
+    ids=range(12),
+)
+def test_csv_as_people_save_it(tmp_path, content):
+    (tmp_path / "clips").mkdir()
+    for name, _ in ROWS:
+        (tmp_path / "clips" / name).touch()
+    (tmp_path / "set.csv").write_bytes(content)
+    found = [(sample.path, sample.transcript) for sample in read_csv(str(tmp_path / "set.csv"))]
+    assert found == [(str(tmp_path / "clips" / name), transcript) for name, transcript in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        (b"filename,text\na.wav,hi\n", "wav_filename and transcript, but it starts with 'filename,text'"),
+        (CLEAN.encode("cp1251"), "line 2: this is not UTF-8"),
+        (CLEAN.replace("007", "well, no").encode(), "line 3: 4 cells under a header of 3"),
+        (CLEAN.replace("007", '"open').encode(), 'line 3: a " is never closed'),
+    ],
+    ids=range(4),
+)
+def test_ambiguous_csv_names_the_line_and_cause(tmp_path, content, advice):
+    (tmp_path / "set.csv").write_bytes(content)
+    with pytest.raises(UserError, match=advice):
+        read_csv(str(tmp_path / "set.csv"))
+
+
+def test_transcript_is_never_written_as_a_formula(tmp_path):
+    write_csv(tmp_path / "set.csv", [(tmp_path / "a.wav", "=1+1")])
+    assert ",=" not in (tmp_path / "set.csv").read_text()
+    assert read_csv(str(tmp_path / "set.csv"))[0].transcript == "=1+1"
+
+
+@given(st.lists(st.text().map(text.clean), max_size=5))
+def test_written_transcripts_are_read_back(tmp_path_factory, transcripts):
+    path = tmp_path_factory.getbasetemp() / "round.csv"
+    write_csv(path, [(path.parent / "a.wav", transcript) for transcript in transcripts])
+    assert [sample.transcript for sample in read_csv(str(path))] == transcripts
+
+
+@given(st.binary(max_size=60) | st.text(',;"\r\n\0a.\\ ', max_size=40).map(str.encode))
+def test_any_bytes_give_rows_or_a_user_error(tmp_path_factory, tail):
+    path = tmp_path_factory.getbasetemp() / "fuzz.csv"
+    path.write_bytes(CLEAN.encode() + tail)
+    try:
+        assert len(read_csv(str(path))) >= 3
+    except UserError as error:
+        assert "line" in str(error)

@@ -1,0 +1,218 @@
+"""`train` from end to end, on real audio."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import yaml
+
+from corpora import TINY, events, make_csv, stored
+from deepspeech_tf import features
+from deepspeech_tf.checkpoints.store import CheckpointStore
+from deepspeech_tf.config.schema import TrainingOptions
+from deepspeech_tf.manifests.csv import read_csv
+from deepspeech_tf.training import meter, window
+from deepspeech_tf.training.progress import Progress
+from helpers import DATA, run_script
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(cli, tmp_path, run):
+    """Trains on 10 clips, in three steps an epoch."""
+    csv = make_csv(tmp_path / "train.csv", 10)
+    return lambda *flags: cli("train", "--train_files", csv, "--checkpoint_dir", run, *TINY, *flags)
+
+
+@pytest.fixture
+def dev(tmp_path):
+    return make_csv(tmp_path / "dev.csv", 4, start=10)
+
+
+def test_main_job_as_a_real_process(tmp_path, run, dev):
+    csv = make_csv(tmp_path / "train.csv", 10)
+    result = run_script(
+        *("train", "--train_cudnn", "--train_files", csv, "--dev_files", dev, "--test_files", dev, *TINY),
+        *("--alphabet_config_path", DATA / "alphabet.txt", "--checkpoint_dir", run, "--epochs", 2),
+        *("--summary_dir", tmp_path / "board", "--test_output_file", tmp_path / "out.json"),
+        env={"CUDA_VISIBLE_DEVICES": ""},
+        cwd=tmp_path,
+    )
+    if "needs a usable GPU" in result.err:
+        pytest.skip("this machine has a GPU, so --train_cudnn rightly refuses the CPU")
+    lines = result.err.splitlines()
+    assert result.code == 0
+    assert lines[0].startswith("Visible physical devices: CPU:0")
+    assert lines[1].endswith("with the tuned CPU LSTM kernel, in float32.")
+    assert lines[2].startswith("Warning: --train_cudnn was given")
+    assert lines[-1].startswith("Warning: --train_cudnn was given")
+    assert not [line for line in lines if any(noise in line for noise in ("oneDNN", "absl", ".cc:", "\r"))]
+    assert "since it reached --epochs 2" in result.err
+    assert result.out.startswith(f"Test on {dev} - WER: ")
+
+    audio_seconds = sum(len(sample.read(16000).samples) for sample in read_csv(str(csv))) / 16000
+    for number, epoch in enumerate(events(run), 1):
+        assert (epoch["epoch"], epoch["step"], epoch["clips"]) == (number, 3 * number, 10)
+        assert (epoch["replicas"], epoch["precision"]) == (1, "float32")
+        assert epoch["audio_seconds"] == pytest.approx(audio_seconds)
+        assert min(epoch[key] for key in ("train_loss", "train_seconds", "dev_loss", "dev_wer", "dev_cer")) > 0
+    assert events(run, "test")[0]["loss"] == pytest.approx(min(epoch["dev_loss"] for epoch in events(run)))
+    assert "tensorflow" in events(run, "start")[0]["versions"]
+    assert yaml.safe_load((run / "config.yaml").read_text())["n_hidden"] == 16
+    assert len(json.loads((tmp_path / "out.json").read_text())) == 4
+    assert b"step_loss" in next((tmp_path / "board" / "train").iterdir()).read_bytes()
+    assert (run / "report.html").is_file()
+
+
+def test_finished_run_trains_more_and_equals_one_long_run(train, cli, run, tmp_path):
+    assert "built from the data" in train("--epochs", 2).err
+    assert "has finished, after 2 epochs. Training 2 more" in train("--epochs", 2).err
+    train("--epochs", 4, "--checkpoint_dir", tmp_path / "long")
+    assert [epoch["train_loss"] for epoch in events(run)] == [e["train_loss"] for e in events(tmp_path / "long")]
+
+
+def test_run_that_failed_in_its_test_only_tests_again(train, run, dev, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("deepspeech_tf.scoring.write_results", lambda *_: os.stat("/no/such/disk"))
+        assert train("--epochs", 1, "--test_files", dev, "--test_output_file", run / "out.json").code == 2
+    result = train("--epochs", 1, "--test_files", dev)
+    assert ("already complete" in result.err, "Test on" in result.out, len(events(run))) == (True, True, 1)
+
+
+def test_changed_rate_wins_and_the_same_rate_keeps_reductions(train, run, dev):
+    plateau = ("--dev_files", dev, "--reduce_lr_on_plateau", "--plateau_epochs", 1, "--es_min_delta", 1e6)
+    train("--epochs", 2, "--learning_rate", 0.01, *plateau)
+    train("--epochs", 1, "--learning_rate", 0.01, "--dev_files", dev)
+    train("--epochs", 1, "--dev_files", dev)
+    train("--epochs", 1, "--learning_rate", 0.01, "--force_initialize_learning_rate", "--dev_files", dev)
+    assert "0.02 replaces the stored rate" in train("--epochs", 1, "--learning_rate", 0.02, "--dev_files", dev).err
+    assert [epoch["learning_rate"] for epoch in events(run)] == pytest.approx([0.01, 0.01, 0.001, 0.001, 0.01, 0.02])
+
+
+def test_plateau_goes_back_to_the_best_weights(train, run, dev):
+    train("--epochs", 1, "--dev_files", dev)
+    ruin = ("--learning_rate", 3, "--reduce_lr_on_plateau", "--plateau_epochs", 1)
+    assert "from the model of epoch 1" in train("--epochs", 1, "--dev_files", dev, *ruin).err
+    last, best = stored(run), stored(run, "best")
+    assert (last.progress["epoch"], best.progress["epoch"]) == (2, 1)
+    assert np.array_equal(last.model.weights["lstm/kernel"], best.model.weights["lstm/kernel"])
+
+
+def test_early_stop_says_why(train, run, dev):
+    result = train("--epochs", 9, "--dev_files", dev, "--early_stop", "--es_epochs", 2, "--es_min_delta", 1e6)
+    assert "stopped after 3 epochs" in result.err
+    assert "--early_stop" in events(run, "stop")[0]["reason"]
+
+
+def test_small_gain_is_a_new_best_but_no_progress():
+    progress, options = Progress(0.1, 0.1), TrainingOptions(reduce_lr_on_plateau=True, plateau_epochs=2)
+    verdicts = [progress.judge(loss, options) for loss in (10, 9.99, 11, 9, np.inf, np.inf)]
+    assert verdicts == [(True, False), (True, False), (False, True), (True, False), (False, False), (False, True)]
+
+
+def test_latest_few_and_the_best_are_kept(train, run, dev):
+    train("--epochs", 4, "--max_to_keep", 2, "--dev_files", dev)
+    assert sorted(path.name[:5] for path in run.glob("*.npz")) == ["best_", "train", "train"]
+    assert stored(run).progress["epoch"] == 4
+
+
+def test_an_older_best_is_not_tested_in_place_of_the_model_just_trained(train, run, dev):
+    train("--epochs", 1, "--dev_files", dev)
+    assert "(epoch 2, step 6).\nTesting" in train("--epochs", 1, "--test_files", dev).err
+    assert len(list(run.glob("earlier_best*"))) == 1
+
+
+def test_damaged_latest_checkpoint_falls_back_and_says_so(train, run):
+    train("--epochs", 2)
+    expected = [epoch["train_loss"] for epoch in events(run)]
+    latest = stored(run).path
+    latest.write_bytes(latest.read_bytes()[:5000])
+    assert f"{latest} is cut short" in train("--epochs", 2).err
+    assert [epoch["train_loss"] for epoch in events(run)] == expected
+
+
+def test_starting_afresh_keeps_the_earlier_run(train, run):
+    train("--epochs", 2)
+    assert train("--epochs", 1, "--load_train", "init", "--n_hidden", 8).code == 0
+    assert (len(events(run)), len(events(run / "earlier-run-1"))) == (1, 2)
+    assert stored(run / "earlier-run-1").model.settings["n_hidden"] == 16
+
+
+def test_size_that_contradicts_the_checkpoint_is_an_error(train):
+    train("--epochs", 1)
+    result = train("--n_hidden", 32)
+    assert (result.code, "--n_hidden is 32" in result.err, "has 16" in result.err) == (2, True, True)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_load_folder_without_a_checkpoint_is_an_error(train, tmp_path, exists):
+    if exists:
+        (tmp_path / "release").mkdir()
+    result = train("--load_checkpoint_dir", tmp_path / "release")
+    assert (result.code, "no checkpoint in" in result.err) == (2, True)
+
+
+def test_two_runs_cannot_share_a_folder(train, run):
+    with CheckpointStore(run).locked():
+        assert "Another run is training" in train().err
+
+
+def test_idle_flags_are_announced(train):
+    assert "No effect without --dev_files: --early_stop" in train("--epochs", 0, "--early_stop").err
+
+
+def test_bytes_mode_and_layer_norm_are_remembered(train, cli, run, dev):
+    train("--epochs", 1, "--bytes_output_mode", "--layer_norm", "--dev_files", dev)
+    result = cli("evaluate", "--checkpoint_dir", run, "--test_files", dev)
+    assert stored(run).model.num_classes == 256
+    assert float(result.out.split("loss: ")[1].split()[0]) == pytest.approx(events(run)[0]["dev_loss"], rel=1e-5)
+
+
+def spoil_features(monkeypatch, spoilt):
+    mfcc = features.mfcc
+    monkeypatch.setattr(features, "mfcc", lambda x, options: mfcc(x, options) * (np.inf if spoilt(x) else 1))
+
+
+def test_clips_behind_a_nonfinite_step_are_named_and_kept_out(train, run, tmp_path, monkeypatch):
+    victim = read_csv(str(tmp_path / "train.csv"))[3]
+    spoil_features(monkeypatch, lambda samples: np.array_equal(samples, victim.read(16000).samples))
+    result = train("--epochs", 1)
+    assert f"{victim.place}: {victim.path}" in result.err
+    assert events(run)[0]["nonfinite_clips"] > 0 < events(run)[0]["train_loss"]
+    assert all(np.isfinite(weight).all() for weight in stored(run).model.weights.values())
+
+
+def test_run_in_which_nothing_is_finite_stops(train, monkeypatch):
+    spoil_features(monkeypatch, lambda _: True)
+    result = train("--epochs", 3)
+    assert (result.code, "diverged" in result.err) == (2, True)
+
+
+def test_ordinary_steps_are_not_read_back(train, monkeypatch):
+    sizes, read = [], window.StepWindow.read
+    monkeypatch.setattr(window, "READ_INTERVAL_S", 1e9)
+    monkeypatch.setattr(window.StepWindow, "read", lambda self: (sizes.append(len(self)), read(self))[1])
+    train("--epochs", 2, "--train_batch_size", 1)
+    assert sizes == [1, 9, 10]
+
+
+def test_run_of_days_says_so_at_once_with_one_hint(train, monkeypatch):
+    monkeypatch.setattr(meter, "JUDGE_AFTER_S", 0)
+    monkeypatch.setattr(meter.Meter, "end_epoch", lambda *_: os.stat("/stop/here"))
+    result = train("--epochs", 100_000_000, "--train_batch_size", 1)
+    assert "Warning: At this speed the run needs another" in result.err
+    assert " days" in result.err
+    assert result.err.count("Raise --train_batch_size") + result.err.count("Pass --feature_cache") == 1
+
+
+def test_phases_are_timed_on_request_and_change_nothing(train, run, tmp_path):
+    train("--epochs", 2, "--time_phases_every", 3)
+    train("--epochs", 2, "--checkpoint_dir", tmp_path / "plain")
+    assert [entry["step"] for entry in events(run, "phases")] == [3, 6]
+    assert list(events(run, "phases")[0]["seconds"]) == ["forward", "loss", "backward", "update"]
+    assert events(run)[1]["train_loss"] == events(tmp_path / "plain")[1]["train_loss"]

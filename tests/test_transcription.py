@@ -1,0 +1,145 @@
+"""evaluate, transcribe and the Python API, on a model that has learnt three clips by heart."""
+
+import json
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+
+from corpora import make_csv
+from deepspeech_tf import api, scoring, transcript
+from deepspeech_tf.alphabet import BYTES
+from deepspeech_tf.decoding.base import Hypothesis
+from deepspeech_tf.manifests.csv import read_csv
+from deepspeech_tf.transcript import Transcript, Word
+from helpers import ORIGINAL, needs_shared
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("by_heart")
+    csv = make_csv(folder / "clips.csv", 3)
+    options = {"n_hidden": 64, "layer_norm": True, "learning_rate": 0.004, "dropout_rate": 0, "epochs": 12}
+    api.train(train_files=[csv] * 20, train_batch_size=3, checkpoint_dir=folder / "run", **options)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def samples(folder):
+    return read_csv(str(folder / "clips.csv"))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return api.load_model(folder / "run")
+
+
+def test_errors_are_pooled_and_capped_as_in_deepspeech():
+    clips = [
+        scoring.score_clip("a", "one two three", "one too three", 1.0),
+        scoring.score_clip("b", "no", "a b c", 3.0),
+    ]
+    assert (clips[1].wer, clips[0].cer) == (3.0, 1 / 13)
+    report = scoring.format_report(scoring.Evaluation("t.csv", clips), 0)
+    assert report == "Test on t.csv - WER: 1.000000, CER: 0.400000, loss: 2.000000"
+
+
+def test_evaluate_needs_only_the_folder_and_batching_changes_nothing(folder, cli, tmp_path):
+    [single] = api.evaluate(folder / "run", folder / "clips.csv")
+    flags = ("--test_files", folder / "clips.csv", "--test_batch_size", 3, "--test_output_file", tmp_path / "o.json")
+    result = cli("evaluate", "--checkpoint_dir", folder / "run", *flags)
+    batched = json.loads((tmp_path / "o.json").read_text())
+    assert (single.wer, single.cer) == (0, 0)
+    assert all(title in result.out for title in ("WER: 0.000000", "Best WER:", "Median WER:", "Worst WER:"))
+    assert [clip["loss"] for clip in batched] == pytest.approx([clip.loss for clip in single.clips], abs=1e-4)
+
+
+@needs_shared
+def test_test_output_file_equals_deepspeechs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(ORIGINAL)
+    result = cli(
+        *("evaluate", "--checkpoint_dir", "checkpoint_plain", "--test_files", "en.csv,en_unseen.csv"),
+        *("--scorer", "lm/en.scorer", "--lm_alpha", 0.931289039105002, "--lm_beta", 1.1834137581510284),
+        *("--test_output_file", tmp_path / "o.json"),
+    )
+    assert "Test on en_unseen.csv - WER: 0.285714, CER: 0.208333, loss: 28.33" in result.out
+    golden = json.loads((ORIGINAL / "golden" / "plain_test_output.json").read_text())
+    assert json.loads((tmp_path / "o.json").read_text()) == [pytest.approx(clip, abs=1e-3) for clip in golden]
+
+
+def test_transcribe_prints_one_line_a_file_even_for_a_bad_one(folder, samples, cli):
+    paths = (samples[0].path, folder / "gone.wav", samples[1].path)
+    result = cli("transcribe", "--checkpoint_dir", folder / "run", *paths)
+    assert result.out.split("\n") == [samples[0].transcript, "", samples[1].transcript, ""]
+    assert (result.code, "gone.wav: there is no such file" in result.err) == (2, True)
+
+
+def test_word_timings_follow_the_audio(folder, samples, cli):
+    result = cli("transcribe", samples[0].path, "--checkpoint_dir", folder / "run", "--output_format", "json")
+    record = json.loads(result.out)
+    times = [time for word in record["words"] for time in (word["start_s"], word["end_s"])]
+    assert [word["text"] for word in record["words"]] == samples[0].transcript.split()
+    assert times == sorted(times)
+    assert record["duration_s"] / 2 < times[-1] <= record["duration_s"]
+
+
+def test_subtitles_go_to_a_file_each_and_never_overwrite_one_another(folder, samples, cli, tmp_path):
+    flags = ("transcribe", "--checkpoint_dir", folder / "run", "--output_format", "srt", samples[0].path)
+    assert "--output_dir" in cli(*flags, samples[1].path).err
+    assert "both be written" in cli(*flags, shutil.copy(samples[0].path, tmp_path), "--output_dir", tmp_path).err
+    assert cli(*flags, samples[1].path, "--output_dir", tmp_path / "subs").code == 0
+    assert samples[0].transcript in min((tmp_path / "subs").iterdir()).read_text()
+
+
+def test_subtitle_formats_keep_text_as_text():
+    result = Transcript("", (Word("a", 0.5, 0.6), Word("<b>&", 0.7, 1), Word("late", 3661.25, 3662)), 4000)
+    assert transcript.to_vtt(result) == (
+        "WEBVTT\n\n00:00:00.500 --> 00:00:01.000\na &lt;b&gt;&amp;\n\n01:01:01.250 --> 01:01:02.000\nlate\n\n"
+    )
+    assert transcript.to_srt(result).endswith("\n\n2\n01:01:01,250 --> 01:01:02,000\nlate\n\n")
+    assert "<b>" not in transcript.to_srt(result)
+
+
+def test_bytes_are_timed_as_whole_characters_and_chinese_by_the_character():
+    labels = BYTES.encode("да 你好")
+    words = transcript.timed_words(Hypothesis(tuple(labels), tuple(range(len(labels)))), BYTES, 1.0)
+    assert [(word.text, word.end_s) for word in words] == [("да", 4), ("你", 8), ("好", 11)]
+
+
+@pytest.mark.parametrize(("size", "rate"), [(97, 16000), (5000, 16000), (1234, 44100)])
+def test_stream_gives_partial_text_and_ends_as_the_whole_file(model, samples, tmp_path, size, rate):
+    soundfile.write(tmp_path / "a.wav", soxr.resample(samples[0].read(16000).samples, 16000, rate), rate)
+    audio, _ = soundfile.read(tmp_path / "a.wav", dtype="int16")
+    stream, partials = model.stream(rate), []
+    for start in range(0, len(audio), size):
+        stream.feed(audio[start : start + size])
+        partials.append(stream.partial())
+    whole = model.transcribe(tmp_path / "a.wav")
+    assert stream.finish() == whole
+    assert len(set(partials)) > 3
+    assert all(whole.text.startswith(partial) for partial in partials)
+
+
+def test_stream_refuses_audio_that_it_would_misread(model):
+    for chunk in (b"raw", np.int32([1, 2]), np.float32([20000.0]), np.zeros((2, 500), np.int16)):
+        with pytest.raises(api.UserError):
+            model.stream().feed(chunk)
+    assert model.stream().finish() == Transcript("", (), 0)
+
+
+def test_long_file_is_not_held_in_memory(model, tmp_path):
+    soundfile.write(tmp_path / "long.wav", np.zeros(16000 * 660, np.int16), 16000)
+    tracemalloc.start()
+    result = model.transcribe(tmp_path / "long.wav")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.duration_s == 660
+    assert peak < (tmp_path / "long.wav").stat().st_size * 0.6
+
+
+def test_api_checks_options_as_the_command_does():
+    with pytest.raises(api.UserError, match="Did you mean epochs"):
+        api.train(epoch=3)
