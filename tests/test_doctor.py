@@ -92,9 +92,10 @@ def test_common_account_names_do_not_garble_the_advice(monkeypatch):
 
 def test_every_finding_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "deepspeech_tf/doctor/rules").glob("*.py"))
-    manual = (ROOT / "docs/gpu.md").read_text()
-    in_code = set(re.findall(r'(?:Finding\(|name, cause = \(?|",?\),\n)\s*"([a-z0-9-]+)",', source))
-    rows = (line.split("|")[1] for line in manual.partition("## Findings")[2].splitlines() if line[:3] == "| `")
+    # An id opens a Finding, a (name, cause) pair, or follows the clues in the table of trial failures.
+    in_code = set(re.findall(r'(?:Finding\(|name, cause = \(?|",?\),\n)\s*"([a-z]+(?:-[a-z]+)*)",', source))
+    table = (ROOT / "docs/gpu.md").read_text().partition("| `id` | Cause |")[2]
+    rows = (line.split("|")[1] for line in table.splitlines() if line.startswith("| `"))
     assert {name for row in rows for name in re.findall("`(.+?)`", row)} == in_code
 
 

@@ -418,7 +418,6 @@ def test_cudnn_for_cuda_13(machine):
     hindered("cudnn-for-other-cuda", "CUDA 13", "--force-reinstall")
 
 
-@pytest.mark.skipif(os.path.exists("/usr/local/cuda"), reason="this machine's toolkit would be found")
 def test_no_compiler(machine):
     shutil.rmtree(machine.site / "nvidia/cuda_nvcc")
     hindered("cuda-compiler-missing", "libdevice", "nvidia-cuda-nvcc-cu12")

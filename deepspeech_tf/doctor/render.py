@@ -68,7 +68,7 @@ def _driver_rows(machine: Machine) -> Iterator[Row]:
         yield "Environment", f"{name}={shlex.quote(value)}"
     serves = f" It serves CUDA up to {cuda.version // 1000}.{cuda.version % 1000 // 10}." if cuda.version else ""
     yield "libcuda", f"{cuda}{serves}"
-    if machine.nvml.code != 0 and machine.gpu_present:
+    if (machine.nvml.code != 0 or machine.nvml.failure) and machine.gpu_present:
         yield "NVML", str(machine.nvml)
     shown = []
     for card in cuda.cards:

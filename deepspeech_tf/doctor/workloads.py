@@ -12,7 +12,7 @@ from deepspeech_tf.ctc import ctc_loss
 from deepspeech_tf.lstm import FastLSTM
 
 BATCH, FRAMES, WIDTH, CLASSES = 16, 100, 512, 29
-TIMED_RUNS = 3
+TIMED_RUNS = 2
 
 Step = Callable[..., list[tf.Tensor]]
 Workload = Callable[[np.random.Generator, bool], tuple[Step, list[np.ndarray]]]

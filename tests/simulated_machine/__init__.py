@@ -4,7 +4,6 @@ a /proc, /sys and /dev of plain files, and a small stand-in for TensorFlow.
 Import the `machine` fixture. It starts as a healthy desktop with one card, and a test breaks one thing.
 """
 
-import ctypes.util
 import functools
 import os
 import shutil
@@ -98,7 +97,8 @@ def compiled(source, *flags):
 def _obstacle():
     if sys.platform != "linux" or not shutil.which("cc"):
         return "the simulated machine needs Linux and a C compiler"
-    if any(map(ctypes.util.find_library, ("cuda", "nvidia-ml", "cudnn", "cudart"))):
+    known = subprocess.getoutput("/sbin/ldconfig -p").split()
+    if {"libcuda.so.1", "libnvidia-ml.so.1", "libcudart.so.12", "libcudnn.so.9"} & set(known):
         return "this machine's own NVIDIA libraries would show through the simulated one"
     return ""
 

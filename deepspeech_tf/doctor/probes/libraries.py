@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from deepspeech_tf.doctor import child
-from deepspeech_tf.doctor.probes import loader
+from deepspeech_tf.doctor.probes import host, loader
 from deepspeech_tf.doctor.probes.build import Build
 
 CUDNN = "libcudnn.so.9"
@@ -23,6 +23,7 @@ REQUIRED = {
     "libcusparse.so.12": "cusparse",
     CUDNN: "cudnn",
 }
+_TOOLKITS = ("/usr/local/cuda", "/opt/cuda")
 _SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/cuda/lib64")
 
 
@@ -63,7 +64,7 @@ def probe(build: Build, patience_s: float = child.PATIENCE_S) -> Libraries:
     answer = child.ask(__name__, [str(packages)], patience_s)
     found = (answer.facts[name] for name in REQUIRED if name in answer.facts)
     chosen = re.findall(r"--xla_gpu_cuda_data_dir=(\S+)", os.environ.get("XLA_FLAGS", ""))
-    toolkits = [*map(Path, chosen), packages / "cuda_nvcc", Path("/usr/local/cuda"), Path("/opt/cuda")]
+    toolkits = [*map(Path, chosen), packages / "cuda_nvcc", *map(host.system_path, _TOOLKITS)]
     return Libraries(
         tuple(Library(**{**each, "version": tuple(each["version"])}) for each in found),
         cudnn_cuda=answer.facts.get("cudnn_cuda"),
@@ -94,7 +95,9 @@ def _load(name: str, folders: list[Path]) -> Library:
         library = ctypes.CDLL(_first(folders, name) or name)
     except OSError as error:
         pattern = f"{name.rpartition('.')[0]}.[0-9]*"
-        others = (path for folder in (*folders, *map(Path, _SYSTEM_FOLDERS)) for path in folder.glob(pattern))
+        others = (
+            path for folder in (*folders, *map(host.system_path, _SYSTEM_FOLDERS)) for path in folder.glob(pattern)
+        )
         other = min((str(path) for path in others if not path.name.startswith(name)), default="")
         elsewhere = _first([Path(entry, "nvidia", REQUIRED[name], "lib") for entry in sys.path], name)
         return Library(name, error=str(error), other_series=other, out_of_reach=elsewhere)

@@ -106,7 +106,7 @@ def optional(query: Callable[..., Any], *arguments: Any) -> Any:
 
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second: the driver lacks the function
         return None
 
 

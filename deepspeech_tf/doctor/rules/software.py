@@ -10,7 +10,7 @@ from deepspeech_tf.doctor.machine import Machine
 from deepspeech_tf.doctor.probes import framework
 from deepspeech_tf.doctor.probes.build import Build
 from deepspeech_tf.doctor.probes.host import Host
-from deepspeech_tf.doctor.probes.libraries import REQUIRED, Libraries, Library
+from deepspeech_tf.doctor.probes.libraries import Libraries, Library
 from deepspeech_tf.doctor.rules import fixes
 
 _LOG_CLUES = re.compile(r"dlopen|dlerror|cuInit|Skipping registering|Ignoring visible|cuda drivers|CUDA_ERROR")
@@ -51,9 +51,11 @@ def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | N
     broken = libraries.broken
     if broken and all(library.missing for library in broken):
         names = ", ".join(library.name for library in broken)
-        others = [f" {each.other_series} is of another series." for each in broken if each.other_series]
-        cause = f"TensorFlow cannot find {'the CUDA libraries' if len(broken) == len(REQUIRED) else names}."
-        evidence = f"Not in LD_LIBRARY_PATH, pip's nvidia folder or the system's: {names}.{''.join(others)}"
+        others = [
+            f" {each.other_series} is of another series and does not count." for each in broken if each.other_series
+        ]
+        cause = f"TensorFlow cannot find {names if len(broken) == 1 else 'its CUDA libraries'}."
+        evidence = f"Not in LD_LIBRARY_PATH, pip's nvidia folder or the system's: {names}.{''.join(others[-1:])}"
         fix = fixes.steps("Install the CUDA packages (no system-wide CUDA is needed):", install)
         if all(library.out_of_reach for library in broken):  # pip would answer "already satisfied"
             folders = ":".join(dict.fromkeys(os.path.dirname(library.out_of_reach) for library in broken))

@@ -86,7 +86,7 @@ def hidden_by_variable(machine: Machine) -> Finding | None:
     if value.strip() in ("", "-1", "NoDevFiles"):  # the last is Slurm's word for a job without a GPU
         fix = fixes.steps("Unset it (in a scheduler's job, ask for a GPU instead):", f"unset {VISIBLE}")
         return Finding("gpus-hidden", "error", f"{VISIBLE} hides every GPU.", evidence, fix)
-    if machine.nvml.cards and _valid_prefix(machine) == value.split(","):
+    if _valid_prefix(machine) == value.split(","):
         return None
     cause = f"{VISIBLE} names a card that is not there, or names one twice."
     return Finding("visible-devices-invalid", "error", cause, evidence, _choose_cards(machine))
