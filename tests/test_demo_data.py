@@ -6,10 +6,10 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import DATA
 
 from deepspeech_tf.alphabet import ENGLISH, read_alphabet
 from deepspeech_tf.audio import read_audio
+from helpers import DATA
 
 MAKER = runpy.run_path(str(DATA / "make_demo_data.py"))
 SETS = ("train", "dev", "test")
