@@ -1,0 +1,125 @@
+"""The GPU's side of test_gpu.py, in a process of its own, since TensorFlow fixes its devices once.
+
+    python tests/gpu_trials.py gpu|pretend FOLDER
+
+`pretend` keeps this code exercised with no GPU. Keras is told that there is one, and wherever the cuDNN
+op has to run, plain ops stand in for it. That says nothing about cuDNN itself.
+"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from deepspeech_tf import api, runtime
+from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints.sources import load_for_use
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.lstm import FastLSTM
+from deepspeech_tf.models.build import build_model
+from deepspeech_tf.training.step import TrainStep
+
+LENGTHS = [37, 50, 1, 23]
+SIZE, UNITS = 24, 40
+
+
+def plain_cudnn(*, input, input_h, input_c, params, sequence_lengths, time_major, **_):
+    """CudnnRNNV3 for one batch-major LSTM layer. `params` is W, R and two biases, each in the order i, f, c, o."""
+    assert not time_major
+    size, units = input.shape[-1], input_h.shape[-1]
+    w, r, biases = tf.split(params, [4 * units * size, 4 * units * units, 8 * units])
+    w, r, bias = tf.reshape(w, [4 * units, size]), tf.reshape(r, [4 * units, units]), tf.add_n(tf.split(biases, 2))
+
+    def frame(state, inputs):
+        (h, c), (x, live) = state, inputs
+        gates = tf.matmul(x, w, transpose_b=True) + tf.matmul(h, r, transpose_b=True) + bias
+        i, f, g, o = tf.split(gates, 4, axis=1)
+        new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+        return tf.where(live, tf.sigmoid(o) * tf.tanh(new_c), h), tf.where(live, new_c, c)
+
+    live = tf.transpose(tf.sequence_mask(sequence_lengths, tf.shape(input)[1]))[:, :, None]
+    hs, cs = tf.scan(frame, (tf.transpose(input, [1, 0, 2]), live), (input_h[:, 0], input_c[:, 0]))
+    return tf.transpose(tf.where(live, hs, 0.0), [1, 0, 2]), hs[-1][:, None], cs[-1][:, None], None, None
+
+
+def lstm_results(use_cudnn, device):
+    """Of a padded batch as in training, and of one that carries its state as in streaming."""
+    random = np.random.default_rng(0)
+
+    def noise(*shape):
+        return tf.constant(random.normal(size=shape), tf.float32)
+
+    with tf.device(device):
+        layer = FastLSTM(UNITS, use_cudnn=use_cudnn)
+        layer.build((None, None, SIZE))
+        for weight in layer.weights:  # the bias too, which starts at zero
+            weight.assign(0.2 * noise(*weight.shape))
+        frames, batch = max(LENGTHS), len(LENGTHS)
+        direction, state = noise(frames, batch, UNITS), [noise(batch, UNITS), noise(batch, UNITS)]
+
+        @tf.function(autograph=False)
+        def run(inputs, lengths):
+            sources = {"inputs": inputs, **{weight.name: weight.value for weight in layer.weights}}
+            with tf.GradientTape() as tape:
+                tape.watch(inputs)
+                live = tf.transpose(tf.sequence_mask(lengths, frames))[:, :, None]
+                outputs = tf.where(live, layer(inputs, lengths=lengths)[0], 0.0)
+                loss = tf.reduce_sum(outputs * direction)
+            gradients = {f"gradient of {name}": each for name, each in tape.gradient(loss, sources).items()}
+            streamed, h, c = layer(inputs, state=state)
+            return {"outputs": outputs, "streamed outputs": streamed, "last h": h, "last c": c, **gradients}
+
+        return {name: value.numpy() for name, value in run(noise(frames, batch, SIZE), tf.constant(LENGTHS)).items()}
+
+
+def lstm_errors(device):
+    """The largest difference between the two kernels, as a share of the largest value."""
+    # From Ampere on, products keep only 10 bits by default, and that noise could hide a real fault.
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    cpu, cudnn = lstm_results(False, "/CPU:0"), lstm_results(True, device)
+    tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+    return {name: float(np.abs(cudnn[name] - cpu[name]).max() / np.abs(cpu[name]).max()) for name in cpu}
+
+
+def step_operations(config, strategy):
+    with strategy.scope():
+        model = build_model(*load_for_use(config))
+    return sorted(TrainStep(model, strategy, config.training).operation_types())
+
+
+def exported_nodes(folder):
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    (path,) = folder.rglob("saved_model.pb")
+    graph = SavedModel.FromString(path.read_bytes()).meta_graphs[0].graph_def
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    return sorted({(node.op, node.device) for node in nodes})
+
+
+def main(kind, folder):
+    """Goes on from the checkpoint that the CPU left, and writes trials.json."""
+    real = kind == "gpu"
+    options = {**json.loads((folder / "options.json").read_text()), "device": "gpu" if real else "cpu"}
+    model = {name: options[name] for name in ("checkpoint_dir", "device")}
+    config = Config.of(**model)
+    strategy = runtime.start(config.devices).strategy
+    if not real:
+        listed = tf.config.list_logical_devices
+        tf.config.list_logical_devices = lambda kind=None: listed("CPU" if kind == "GPU" else kind)
+
+    found = {"step operations": step_operations(config, strategy)}
+    with contextlib.nullcontext() if real else mock.patch.object(tf.raw_ops, "CudnnRNNV3", plain_cudnn):
+        found["lstm errors"] = lstm_errors("/GPU:0" if real else "/CPU:0")
+        found["loss as received"] = api.evaluate(test_files=options["test_files"], **model)[0].loss
+        found["loss after training"] = api.train(**options)[0].loss
+    api.train(export_dir=str(folder / "export"), **model)
+    found["exported nodes"] = exported_nodes(folder / "export")
+    (folder / "trials.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
