@@ -13,13 +13,13 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run_script
-from simulated_machine import CRASH, Card, machine  # noqa: F401
 
 from deepspeech_tf.doctor import child, privacy, render
 from deepspeech_tf.doctor.diagnosis import diagnose
 from deepspeech_tf.doctor.probes import build, trials
 from deepspeech_tf.doctor.rules import trials as trial_rules
+from helpers import ROOT, run_script
+from simulated_machine import CRASH, Card, machine  # noqa: F401
 
 
 def report(cli, *words):
@@ -162,11 +162,15 @@ def test_startup_check_does_not_import_tensorflow(machine, tmp_path):
 # The real TensorFlow
 
 
-def test_real_tensorflow_is_found_working():
-    result = run_script("doctor", "--json", "--device", "cpu", "--timeout", 60)
+def test_real_tensorflow_lists_and_skips_the_cards_that_the_rules_expect(machine):
+    machine.cards(Card(), Card("T400", major=7, minor=5, cores=6), Card("GTX 980 Ti", major=5, minor=2))
+    machine.with_real_tensorflow()
+    result = run_script("doctor", "--json", "--notrials", "--timeout", 60)
     parsed = json.loads(result.out)
     seen = {row["link"]: row["seen"] for row in parsed["chain"]}
-    assert (result.code, parsed["verdict"]) == (0, "cpu")
+    assert (result.code, parsed["verdict"]) == (0, "gpu")
+    assert seen["Devices"] == "CPU:0, GPU:0 (GeForce RTX 3060), GPU:1 (GTX 980 Ti)"
+    assert [finding["id"] for finding in parsed["findings"]][:2] == ["small-card-skipped", "card-too-old"]
     assert seen["TensorFlow"].startswith("2.22.")
     assert ("works" if importlib.util.find_spec("tensorflow_io") else "not installed") in seen["tensorflow-io"]
 

@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 import pytest
-from simulated_machine import CRASH, HANG, PCI, Card, compiled, machine  # noqa: F401
 
 from deepspeech_tf.doctor import startup
 from deepspeech_tf.doctor.diagnosis import diagnose
+from simulated_machine import CRASH, HANG, PCI, Card, compiled, machine  # noqa: F401
 
 GTX_1060 = Card("GeForce GTX 1060", major=6, minor=1, cores=10, total_mib=3072, used_mib=100)
 
@@ -79,10 +79,10 @@ def test_healthy_wsl2_raises_no_alarm(machine, container):
     healthy()
 
 
-def test_working_compatibility_library_and_missing_nvml_raise_no_alarm(machine):
-    machine.remove("usr/lib/lib*")
+def test_working_compatibility_library_raises_no_alarm(machine):
+    machine.remove("usr/lib/libcuda*")
     machine.place(compiled("driver.c"), machine.lib / "compat/libcuda.so.1")
-    machine.env(LD_LIBRARY_PATH=machine.lib / "compat")
+    machine.env(LD_LIBRARY_PATH=f"{machine.lib}/compat:{machine.lib}")
     healthy()
 
 
@@ -336,6 +336,17 @@ def test_libcuda_that_loads_and_fails_is_reported_though_all_hardware_is_hidden(
     machine.cuda_fails(code)
     finding = broken(name, f"returns {code}")
     assert startup.explain_no_gpu() == startup.NoGpu(True, str(finding))
+
+
+def test_cuda_works_but_nvml_does_not(machine):
+    machine.tensorflow_lists()
+    machine.answers(nvml_init=18)
+    broken("driver-mismatch", "NVML returns 18")
+    machine.answers(nvml_init=CRASH)
+    broken("nvml-fails", "SIGSEGV")
+    machine.remove("usr/lib/libnvidia-ml*")
+    machine.in_container()
+    broken("nvml-fails", "NVML was not found", "NVIDIA_DRIVER_CAPABILITIES=compute,utility")
 
 
 def test_crashing_driver(machine):

@@ -210,6 +210,13 @@ class SimulatedMachine:
         self.answers(errno=error_number)
         self.env(LD_PRELOAD=compiled("refuse.c"))
 
+    def with_real_tensorflow(self):
+        """It lists the simulated cards, but cannot compute on them."""
+        for package in ("tensorflow", "tensorflow_io", "keras"):
+            shutil.rmtree(self.site / package)
+        folders = [self.lib, *self.site.glob("nvidia/*/lib")]
+        self.env(LD_LIBRARY_PATH=":".join(map(str, folders)))
+
     def on_import(self, package, code):
         path = self.site / package / "__init__.py"
         path.write_text(f"{code}\n{path.read_text()}")

@@ -31,10 +31,13 @@ int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "%s
 int cuDeviceGetUuid_v2(unsigned char *uuid, int device) { memset(uuid, 0xa0 + device, 16); return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
     const char *name = which == 16 ? "cores" : which == 20 ? "mode" : which == 75 ? "major" : which == 76 ? "minor" : 0;
-    if (!name) return 1;
-    *value = number(name, device);
+    *value = name ? number(name, device) : 32; /* the rest are limits, such as the size of a warp */
     return 0;
 }
+/* The real TensorFlow also calls these when it lists its devices. */
+int cuDeviceGetPCIBusId(char *id, int size, int device) { snprintf(id, size, "0000:%02x:00.0", device + 1); return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = number("total_mib", device) << 20; return 0; }
+int nvmlInit_v2(void) { return outcome("nvml_init"); }
 
 /* An NVML handle is that place plus one. */
 #define CARD(name) number(name, handle - 1)

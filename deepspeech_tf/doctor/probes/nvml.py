@@ -7,6 +7,8 @@ from typing import Any
 from deepspeech_tf.doctor import child
 from deepspeech_tf.doctor.probes import host
 
+STARTING = "starting NVML"
+
 # nvmlReturn_t, from nvml.h.
 NO_PERMISSION, INSUFFICIENT_POWER, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 4, 8, 9, 12
 GPU_IS_LOST, RESET_REQUIRED, BLOCKED, VERSION_MISMATCH, UNKNOWN = 15, 16, 17, 18, 999
@@ -88,7 +90,7 @@ def in_child(send: child.Send) -> None:
     send(stage="importing nvidia-ml-py")
     import pynvml
 
-    send(stage="starting NVML")
+    send(stage=STARTING)
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()

@@ -3,90 +3,21 @@
 import os
 from collections.abc import Callable
 
-from deepspeech_tf.doctor.finding import Finding, dotted
+from deepspeech_tf.doctor.finding import Finding
 from deepspeech_tf.doctor.machine import Machine
 from deepspeech_tf.doctor.probes import cuda, nvml
-from deepspeech_tf.doctor.rules import fixes, visibility
+from deepspeech_tf.doctor.rules import fixes, hardware, visibility
 
 LAST_BRANCH_FOR_PASCAL = 580
 
 
 def first_broken_link(machine: Machine) -> Finding | None:
-    """None if CUDA offers a card. Then no sign of trouble below it matters: hardware can be hidden."""
+    """None if CUDA offers a card and NVML starts. Then nothing below matters: hardware can be hidden."""
     if machine.cuda.cards:
-        return _driver_too_old(machine)
+        return _driver_too_old(machine) or _nvml_fails(machine)
     if machine.host.platform != "linux" or not machine.gpu_present:
-        return _no_gpu(machine)
+        return hardware.no_gpu(machine)
     return next(filter(None, (rule(machine) for rule in _CHAIN)), None) or _cuda_fails(machine)
-
-
-def _no_gpu(machine: Machine) -> Finding:
-    host = machine.host
-    if host.platform == "win32":
-        return Finding(
-            "native-windows",
-            "error" if host.windows_driver else "info",
-            "TensorFlow cannot use a GPU on native Windows.",
-            f"That ended with 2.10. Windows has {'an' if host.windows_driver else 'no'} NVIDIA driver.",
-            fixes.steps("With an NVIDIA card, work inside WSL2:", "wsl --install"),
-        )
-    if host.platform == "darwin":
-        cause = "TensorFlow has no CUDA build for macOS."
-        return Finding("macos", "info", cause, "This is a Mac.", "Train on the CPU, or on a Linux machine.")
-    if host.container:
-        return Finding(
-            "container-without-gpu",
-            "info",
-            "This container has no NVIDIA GPU. If its host has one, it was started without --gpus all.",
-            "There is no NVIDIA device file, driver or PCI card.",
-            fixes.start_container_with_gpu(host),
-        )
-    if host.wsl:
-        return Finding(
-            "wsl-no-driver",
-            "info",
-            "Windows passes no NVIDIA GPU to WSL: there is none, or it has no driver.",
-            "/usr/lib/wsl/lib/libcuda.so.1 does not exist.",
-            fixes.install_driver(host),
-        )
-    return Finding(
-        "no-gpu",
-        "info",
-        "This machine has no NVIDIA GPU.",
-        "There is no NVIDIA card on the PCI bus, and no NVIDIA driver.",
-        "Train on the CPU, or use a machine with an NVIDIA card.",
-    )
-
-
-def _card_too_old(machine: Machine) -> Finding | None:
-    cards = machine.host.pci_cards
-    if not cards or any(card.generation != "Maxwell or older" for card in cards):
-        return None
-    return Finding(
-        "card-too-old",
-        "error",
-        "The card is too old for this TensorFlow, whatever the driver.",
-        f"{cards[0]}. TensorFlow needs compute capability {dotted(min(machine.build.capabilities))}.",
-        "Use a GTX 10 card or newer, or train with --device cpu.",
-    )
-
-
-def _card_lost(machine: Machine) -> Finding | None:
-    reasons = {
-        nvml.GPU_IS_LOST: "has fallen off the bus",
-        nvml.RESET_REQUIRED: "needs a reset",
-        nvml.INSUFFICIENT_POWER: "lacks a power cable",
-    }
-    for code in (machine.nvml.code, *(card.code for card in machine.nvml.cards)):
-        if code in reasons:
-            return Finding(
-                "card-lost",
-                "error",
-                f"The GPU {reasons[code]}.",
-                f"NVML returns {code}. {machine.cuda}",
-                "Reboot. If it happens again, check the card's power cables, seating and cooling.",
-            )
-    return None
 
 
 def _driver_crashes(machine: Machine) -> Finding | None:
@@ -287,6 +218,23 @@ def _uvm_broken(machine: Machine) -> Finding | None:
     return Finding("uvm-broken", "error", cause, evidence, fixes.steps(f"{advice}, or reboot:", command))
 
 
+def _nvml_fails(machine: Machine) -> Finding | None:
+    """TensorFlow starts NVML right after CUDA. If that fails it lists no GPU, and logs nothing."""
+    host, management = machine.host, machine.nvml
+    if not management.code and not (management.failure and management.failure.stage == nvml.STARTING):
+        return None
+    if known := hardware.card_lost(machine) or _version_mismatch(machine) or visibility.no_access(machine):
+        return known
+    if host.container:
+        fix = fixes.start_container_with_all_of_the_driver()
+    elif "stubs" in host.variables.get("LD_LIBRARY_PATH", ""):
+        fix = "Take the stubs folder out of LD_LIBRARY_PATH."
+    else:
+        fix = fixes.install_driver(host)
+    cause = "CUDA works, but TensorFlow also needs the driver's libnvidia-ml.so.1 (NVML), which does not."
+    return Finding("nvml-fails", "error", cause, f"{machine.cuda} {management}", fix)
+
+
 def _cuda_fails(machine: Machine) -> Finding:
     """No known cause fits, but a libcuda that loads and then fails is always worth saying."""
     host = machine.host
@@ -304,8 +252,8 @@ def _cuda_fails(machine: Machine) -> Finding:
 
 # From the hardware upwards, except that a stub or a crash comes early: it makes the later evidence worthless.
 _CHAIN: tuple[Callable[[Machine], Finding | None], ...] = (
-    _card_too_old,
-    _card_lost,
+    hardware.card_too_old,
+    hardware.card_lost,
     _driver_crashes,
     _wrong_libcuda,
     _wsl,

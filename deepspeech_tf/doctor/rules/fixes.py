@@ -39,6 +39,12 @@ def start_container_with_gpu(host: Host) -> str:
     )
 
 
+def start_container_with_all_of_the_driver() -> str:
+    settings = "-e NVIDIA_VISIBLE_DEVICES=all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility"
+    line = DOCKER_RUN.replace("--gpus all", f"--gpus all {settings}")
+    return steps("Start a new container with these variables, which are read only at its start:", line)
+
+
 def install_driver(host: Host) -> str:
     if host.wsl:
         return 'Install the current NVIDIA driver in Windows, never inside WSL2, then run "wsl --shutdown".'

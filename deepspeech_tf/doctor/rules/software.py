@@ -160,7 +160,7 @@ def unexplained(machine: Machine, log: str = "") -> Finding:
         f"{machine.cuda}{said}",
         fixes.steps(
             "See TensorFlow's own reason with:",
-            "TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_MAX_VLOG_LEVEL=1 python -c "
+            f"TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_MAX_VLOG_LEVEL=1 {shlex.quote(sys.executable)} -c "
             "'import tensorflow as tf; tf.config.list_physical_devices()'",
         ),
     )

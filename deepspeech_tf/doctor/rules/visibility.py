@@ -24,9 +24,7 @@ def withheld_by_container(machine: Machine) -> Finding | None:
         evidence = f"NVIDIA_DRIVER_CAPABILITIES={abilities} lacks compute. {machine.cuda} {machine.nvml}"
     else:
         return None
-    settings = "-e NVIDIA_VISIBLE_DEVICES=all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility"
-    line = fixes.DOCKER_RUN.replace("--gpus all", f"--gpus all {settings}")
-    fix = fixes.steps("They are read when the container starts, so start a new one:", line)
+    fix = fixes.start_container_with_all_of_the_driver()
     return Finding("container-withholds-gpu", "error", "The container's variables withhold the GPU.", evidence, fix)
 
 
