@@ -107,12 +107,13 @@ def memory_mapped(graph, smallest_bytes=200):
         tensor = node.attr["value"].tensor
         data += bytes(-len(data) % 64)
         region = directory.element.add(offset=len(data), name=f"memmapped_package://{node.name.replace('/', '_')}")
+        region.length = len(tensor.tensor_content)
         data += tensor.tensor_content
         node.op = "ImmutableConst"
         node.attr["shape"].shape.CopyFrom(tensor.tensor_shape)
         node.attr["memory_region_name"].s = region.name.encode()
         del node.attr["value"]
-    directory.element.add(offset=len(data), name="memmapped_package://.")
+    directory.element.add(offset=len(data), name="memmapped_package://.", length=graph.ByteSize())
     data += graph.SerializeToString()
     return bytes(data) + directory.SerializeToString() + struct.pack("<Q", len(data))
 

@@ -42,7 +42,7 @@ def read_graph(path: Path, *, memmapped: bool) -> StoredModel:
 
 
 def _regions(data: memoryview) -> dict[str, memoryview]:
-    """Each region reaches to the next one, so it may end in padding."""
+    """Older converters store no lengths, so a region is taken to reach the next, padding included."""
     directory_offset = int.from_bytes(data[-8:], "little")
     elements = MemmappedFileSystemDirectory.FromString(data[directory_offset:-8]).element
     ends = [element.offset for element in elements[1:]] + [directory_offset]
