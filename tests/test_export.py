@@ -10,8 +10,6 @@ import zipfile
 import numpy as np
 import pytest
 import yaml
-from helpers import DATA, ORIGINAL, needs_shared
-from original_models import original_logits, random_variables, write_checkpoint
 
 from deepspeech_tf import audio, console, features
 from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
@@ -29,6 +27,8 @@ from deepspeech_tf.export.plan import check_export
 from deepspeech_tf.export.tflite import build_tflite, quantize
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.manifests.read import read_manifest
+from helpers import DATA, ORIGINAL, needs_shared
+from original_models import original_logits, random_variables, write_checkpoint
 
 FRENCH = Alphabet(tuple(" abé#œ"))
 PLAIN = ModelSpec(ModelOptions(16), FeatureOptions(), FRENCH)

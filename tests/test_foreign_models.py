@@ -8,20 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ORIGINAL, ROOT, needs_shared
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from original_models import (
-    CELL,
-    frozen_graph,
-    memory_mapped,
-    metadata,
-    original_logits,
-    original_tflite,
-    point_at,
-    random_variables,
-    write_checkpoint,
-)
 
 from deepspeech_tf import audio, console, features
 from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
@@ -35,6 +23,18 @@ from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.models.build import build_model
+from helpers import ORIGINAL, ROOT, needs_shared
+from original_models import (
+    CELL,
+    frozen_graph,
+    memory_mapped,
+    metadata,
+    original_logits,
+    original_tflite,
+    point_at,
+    random_variables,
+    write_checkpoint,
+)
 
 LABELS = (" ", "ж", "a", "語")
 DESCRIBED = metadata([label.encode() for label in LABELS])
