@@ -21,7 +21,7 @@ demo: .venv/.runtime  ## train on synthetic English, fine-tune on Russian, trans
 	rm -rf demo/en demo/ru
 	$(BIN)/python bin/train.py --config data/en/demo.yaml
 	$(BIN)/python bin/train.py --config data/ru/demo.yaml
-	$(BIN)/python bin/transcribe.py --checkpoint_dir demo/en data/en/audio/test-000.opus
+	$(BIN)/python bin/transcribe.py --checkpoint_dir demo/en data/en/audio/test-002.opus
 
 test: .venv/.dev  ## run the tests
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile

@@ -12,8 +12,9 @@ def ctc_loss(logits: tf.Tensor, lengths: tf.Tensor, labels: tf.Tensor, label_len
     A clip whose loss is not finite passes no gradient back, so it cannot spoil the rest of its batch.
     """
     # Built from the lengths: `tf.sparse.from_dense` would drop label 0, which is usually the space.
-    indices = tf.where(tf.sequence_mask(label_lengths, tf.shape(labels)[1]))
-    values = tf.gather_nd(labels, indices)
+    with tf.device("/CPU:0"):
+        indices = tf.where(tf.sequence_mask(label_lengths, tf.shape(labels)[1]))
+        values = tf.gather_nd(labels, indices)
 
     @tf.custom_gradient
     def loss_of(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:

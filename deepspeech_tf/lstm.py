@@ -98,6 +98,7 @@ class FastLSTM(keras.layers.Layer):
             unit_forget_bias=False,
             name="stock",
         )
+        self.stock.supports_masking = True  # it does use the mask; without this, Keras warns at every trace
 
     def build(self, inputs_shape: tuple[int | None, ...]) -> None:
         self.stock.build((None, None, inputs_shape[-1]))

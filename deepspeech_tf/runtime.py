@@ -56,6 +56,8 @@ def choose_device(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
         raise UserError(f"{flag} needs a usable GPU, and there is none.\n{why}\nFor the CPU, pass --device cpu.")
     if present:
         return False, f"The NVIDIA GPU cannot be used, so this runs on the CPU, far slower. {why}"
+    if "\n" in why:  # most likely nothing is wrong, so the evidence and the fix can wait
+        why = f"{why.splitlines()[0]} `deepspeech-tf doctor` says more."
     if options.train_cudnn:
         return False, f"--train_cudnn was given, but with no GPU this runs on the CPU, without cuDNN. {why}"
     log.info("%s", why)

@@ -6,14 +6,16 @@ from deepspeech_tf import runtime
 from deepspeech_tf.config.schema import DeviceOptions
 from deepspeech_tf.doctor import startup
 from deepspeech_tf.errors import UserError
+from helpers import DATA, run_script
+from simulated_machine import machine  # noqa: F401
 
 CHOICES = {"auto": DeviceOptions(), "cudnn": DeviceOptions(train_cudnn=True), "gpu": DeviceOptions(device="gpu")}
 
 
-def choose(monkeypatch, machine, options):
+def choose(monkeypatch, gpu, options):
     monkeypatch.setattr(startup, "gpu_findings", list)
-    monkeypatch.setattr(startup, "explain_no_gpu", lambda: startup.NoGpu(machine == "unusable", "Cause. Fix."))
-    return runtime.choose_device(options, gpu_listed=machine == "usable")
+    monkeypatch.setattr(startup, "explain_no_gpu", lambda: startup.NoGpu(gpu == "unusable", "Cause. Fix."))
+    return runtime.choose_device(options, gpu_listed=gpu == "usable")
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -21,15 +23,15 @@ def test_a_usable_gpu_is_used(monkeypatch, choice):
     assert choose(monkeypatch, "usable", CHOICES[choice]) == (True, "")
 
 
-@pytest.mark.parametrize(("machine", "choice"), [("unusable", "cudnn"), ("unusable", "gpu"), ("none", "gpu")])
-def test_a_demanded_gpu_that_is_not_there_stops_the_run(monkeypatch, machine, choice):
+@pytest.mark.parametrize(("gpu", "choice"), [("unusable", "cudnn"), ("unusable", "gpu"), ("none", "gpu")])
+def test_a_demanded_gpu_that_is_not_there_stops_the_run(monkeypatch, gpu, choice):
     with pytest.raises(UserError, match=r"Cause\. Fix\."):
-        choose(monkeypatch, machine, CHOICES[choice])
+        choose(monkeypatch, gpu, CHOICES[choice])
 
 
-@pytest.mark.parametrize(("machine", "choice"), [("unusable", "auto"), ("none", "cudnn")])
-def test_falling_back_to_the_cpu_warns(monkeypatch, machine, choice):
-    on_gpu, warning = choose(monkeypatch, machine, CHOICES[choice])
+@pytest.mark.parametrize(("gpu", "choice"), [("unusable", "auto"), ("none", "cudnn")])
+def test_falling_back_to_the_cpu_warns(monkeypatch, gpu, choice):
+    on_gpu, warning = choose(monkeypatch, gpu, CHOICES[choice])
     assert (on_gpu, "CPU" in warning, "Cause. Fix." in warning) == (False, True, True)
 
 
@@ -41,3 +43,14 @@ def test_the_cpu_needs_no_warning_when_it_is_all_there_is_or_was_asked_for(monke
 def test_the_environment_sets_the_default_device_and_the_flag_beats_it(monkeypatch):
     monkeypatch.setenv("DEEPSPEECH_TF_DEVICE", "gpu")
     assert (DeviceOptions().wanted, DeviceOptions(device="auto").wanted) == ("gpu", "auto")
+
+
+def test_train_stops_with_the_doctors_diagnosis_before_any_work(machine, tmp_path):  # noqa: F811
+    machine.cuda_fails(803, nvml=18)
+    machine.with_real_tensorflow()
+    result = run_script("train", "--train_cudnn", "--train_files", DATA / "en/dev.csv", "--checkpoint_dir", tmp_path / "run")
+    assert result.code == 2
+    assert result.err.startswith("Visible physical devices: CPU:0")
+    assert startup.explain_no_gpu().message in result.err
+    assert "eboot" in result.err
+    assert not (tmp_path / "run").exists()

@@ -61,6 +61,7 @@ def test_lstm_equals_keras_in_outputs_and_gradients(unroll):
         np.testing.assert_allclose(one, other, atol=3e-5, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_step_traced_for_a_gpu_holds_cudnn_and_no_loop(monkeypatch):
     on_cpu = make_step().operation_types()
     gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")

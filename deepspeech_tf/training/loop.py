@@ -206,15 +206,17 @@ class Trainer:
         self._summaries.write("train", progress.step, epoch_loss=tally.mean_loss, learning_rate=rate)
         for role, result in pooled.items():
             self._summaries.write(role, progress.step, step_loss=result.loss, wer=result.wer, cer=result.cer)
-        if on_plateau:
-            self._reduce_rate(go_back=not is_best)
+        reduction = self._reduce_rate(go_back=not is_best) if on_plateau else ""
         self._save(best=is_best)
         scores = f"train loss {tally.mean_loss:.3f}" + (f", dev {_scores(dev)}" if dev else "") + " (best)" * is_best
         self.meter.end_epoch(scores, time.perf_counter() - started)
         for role, result in results if len(results) > bool(dev) else ():
             log.info("  %s %s: %s", role, result.file, _scores(result))
+        if reduction:
+            log.info("%s", reduction)
 
-    def _reduce_rate(self, go_back: bool) -> None:
+    def _reduce_rate(self, go_back: bool) -> str:
+        """Returns the notice to give."""
         progress = self.progress
         progress.learning_rate *= self.options.plateau_reduction
         go_back = go_back and progress.best_dev_loss is not None
@@ -222,11 +224,10 @@ class Trainer:
             best = self.store.open("best", with_optimizer=True)
             load_weights(self.setup.model, best.model.weights)
             self.setup.step.optimizer.load(best.optimizer)
-        log.info(
-            "No progress for %s (--reduce_lr_on_plateau): the rate is now %g%s.",
-            count(progress.epochs_without_progress, "epoch"),
-            progress.learning_rate,
-            f", from the model of epoch {progress.best_epoch}" * go_back,
+        return (
+            f"The dev loss has not fallen by {self.options.es_min_delta:g} for "
+            f"{count(progress.epochs_without_progress, 'epoch')} (--reduce_lr_on_plateau), so the rate is now "
+            f"{progress.learning_rate:g}{f', from the model of epoch {progress.best_epoch}' * go_back}."
         )
 
     def _save(self, best: bool = False) -> str:

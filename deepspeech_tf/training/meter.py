@@ -108,7 +108,8 @@ class Meter:
     def _speeds(self) -> str:
         recent = self._recent()
         clips, audio = recent.clips / recent.seconds, recent.audio_seconds / recent.seconds
-        return f"{clips:.1f} clips/s, {audio:.1f} audio s/s, {duration(self.seconds_left())} left"
+        left = self.seconds_left()
+        return f"{clips:.1f} clips/s, {audio:.1f} audio s/s" + (f", {duration(left)} left" if left else "")
 
     def _judge(self) -> None:
         setup, recent = self._setup, self._recent()
