@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -17,6 +16,7 @@ from deepspeech_tf.config.schema import DEVICE_VARIABLE
 from deepspeech_tf.doctor.probes import libraries
 from deepspeech_tf.doctor.probes.build import Build
 from deepspeech_tf.doctor.rules import fixes
+from helpers import ROOT
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 ENTRYPOINT = ROOT / "docker/entrypoint.py"

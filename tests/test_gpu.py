@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import DATA, ROOT, run_script
 
 from deepspeech_tf import runlog
 from deepspeech_tf.doctor.machine import examine
+from helpers import DATA, ROOT, run_script
 
 LSTM_RESULTS = {
     *("outputs", "streamed outputs", "last h", "last c"),
