@@ -23,6 +23,8 @@ class Measured:
     tree_peak_bytes: int
     # The kernel's exact high-water mark of the largest process, which no brief spike escapes.
     process_peak_bytes: int
+    # The whole tree, sampled, without pages of files such as libraries, which the kernel can drop at will.
+    allocated_peak_bytes: int
 
     @property
     def peak_bytes(self) -> int:
@@ -30,20 +32,24 @@ class Measured:
         return max(self.tree_peak_bytes, self.process_peak_bytes)
 
 
-def _tree_bytes(pid: int) -> int:
-    total = 0
+def _tree_bytes(pid: int) -> tuple[int, int]:
+    """All its memory, and the part that no file backs."""
+    total = allocated = 0
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
         for process in (root, *root.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):  # workers come and go
-                total += process.memory_full_info().pss
-    return total
+            with contextlib.suppress(OSError, KeyError):  # workers come and go
+                kib = dict(
+                    re.findall(r"^(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text(), re.M)
+                )
+                total, allocated = total + int(kib["Pss"]) * 1024, allocated + int(kib["Pss_Anon"]) * 1024
+    return total, allocated
 
 
 def measure(command: list[str], log: Path, env: dict[str, str]) -> Measured:
     """Runs `command` to its end, with its output in `log`. Raises CalledProcessError if it fails."""
     lines = []
-    samples = [0]
+    samples = [(0, 0)]
     finished = threading.Event()
 
     def sample_memory(pid: int) -> None:
@@ -72,7 +78,8 @@ def measure(command: list[str], log: Path, env: dict[str, str]) -> Measured:
         finished.set()
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return Measured(lines, time.monotonic() - start, max(samples), usage.ru_maxrss * 1024)
+    total, allocated = map(max, zip(*samples, strict=True))
+    return Measured(lines, time.monotonic() - start, total, usage.ru_maxrss * 1024, allocated)
 
 
 def describe_cpu() -> str:

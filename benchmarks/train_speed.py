@@ -68,6 +68,7 @@ class Run:
     peak_bytes: int
     tree_peak_bytes: int
     process_peak_bytes: int
+    allocated_peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ def train(trainer: str, command: list[str], flags: dict[str, object], audio_seco
         peak_bytes=measured.peak_bytes,
         tree_peak_bytes=measured.tree_peak_bytes,
         process_peak_bytes=measured.process_peak_bytes,
+        allocated_peak_bytes=measured.allocated_peak_bytes,
     )
 
 
@@ -213,6 +215,7 @@ def render(setup: dict[str, str], comparisons: list[Comparison]) -> str:
         measures = {
             "audio seconds per second": [run.audio_seconds_per_second for run in runs],
             "peak memory, MiB": [run.peak_bytes / 2**20 for run in runs],
+            "the same without mapped files, MiB": [run.allocated_peak_bytes / 2**20 for run in runs],
         }
         if part.validate:
             measures[f"dev loss per clip after {part.epochs} epochs"] = [run.dev_losses[-1] for run in runs]

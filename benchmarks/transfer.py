@@ -22,12 +22,12 @@ sys.path.insert(0, str(ROOT))
 from deepspeech_tf.manifests.csv import read_csv, write_csv  # noqa: E402
 from deepspeech_tf.runlog import read_run  # noqa: E402
 
-NETWORK = "--n_hidden 256 --layer_norm"
-SOURCE = f"{NETWORK} --train_batch_size 8 --learning_rate 0.001 --dropout_rate 0.05"
+NETWORK = "--n_hidden 192 --layer_norm"
+SOURCE = f"{NETWORK} --train_batch_size 12 --learning_rate 0.002 --dropout_rate 0.05"
 # One schedule for every row of the small network, so that only the starting weights differ.
 TARGET = (
-    "--train_batch_size 2 --learning_rate 0.001 --dropout_rate 0.25 --epochs 80 --es_min_delta 0.5 "
-    "--early_stop --es_epochs 8 --reduce_lr_on_plateau --plateau_epochs 4 --plateau_reduction 0.3"
+    "--train_batch_size 4 --learning_rate 0.002 --dropout_rate 0.25 --epochs 60 --es_min_delta 0.5 "
+    "--early_stop --es_epochs 6 --reduce_lr_on_plateau --plateau_epochs 3 --plateau_reduction 0.3"
 )
 PUBLISHED = (
     "--drop_source_layers 1 --freeze_source_layers 4 --train_batch_size 4 --learning_rate 0.0005 --dropout_rate 0.05 "
@@ -81,8 +81,8 @@ def main() -> None:
     parser.add_argument("target_corpus", type=Path)
     parser.add_argument("--published", type=Path, help="a full-size model: .tflite, .pb, .pbmm or a checkpoint")
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--source_epochs", type=int, default=12)
-    parser.add_argument("--published_epochs", type=int, default=6)
+    parser.add_argument("--source_epochs", type=int, default=10)
+    parser.add_argument("--published_epochs", type=int, default=5)
     parser.add_argument("--only", nargs="+", metavar="RUN", help="such as: source scratch drop1 published")
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work" / "transfer")
     args = parser.parse_args()

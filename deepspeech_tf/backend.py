@@ -7,7 +7,7 @@ from deepspeech_tf.console import log, native_noise_hidden
 from deepspeech_tf.errors import UserError
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
-# TensorFlow turns oneDNN on by itself only for some CPUs, though it pays on the others too.
+# TensorFlow turns oneDNN on by itself only for some CPUs, though wide networks need it on all.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 if log.isEnabledFor(logging.DEBUG):
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"

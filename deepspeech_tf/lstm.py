@@ -2,6 +2,8 @@
 
 The CPU kernel keeps only the recurrent product inside the loop over frames. The input product comes
 before the loop, and each weight gradient after the backward loop, as one large product each.
+Inside the loops the batch is the last axis. The weights are then the left factor of each product,
+which is faster for wide layers and needs no transposed copy of them.
 """
 
 from collections.abc import Callable
@@ -10,9 +12,9 @@ from typing import Any
 from deepspeech_tf.backend import keras, tf
 
 
-def _cell(inputs: tf.Tensor, h: tf.Tensor, c: tf.Tensor, recurrent_kernel: tf.Tensor) -> tuple[Any, ...]:
-    """One frame. inputs [batch, 4 * units] already hold the input product and the bias."""
-    i, f, g, o = tf.split(inputs + tf.matmul(h, recurrent_kernel), 4, axis=1)
+def _cell(gates: tf.Tensor, c: tf.Tensor) -> tuple[Any, ...]:
+    """One frame: gates [4 * units, batch] and c [units, batch] -> h, c, and what the gradient needs."""
+    i, f, g, o = tf.split(gates, 4)
     i, f, g, o = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
     new_c = f * c + i * g
     tanh_c = tf.tanh(new_c)
@@ -23,36 +25,36 @@ def _per_frame(frames: tf.Tensor, like: tf.Tensor) -> tf.TensorArray:
     return tf.TensorArray(like.dtype, frames, element_shape=like.shape[-2:])
 
 
+def _swapped(tensor: tf.Tensor) -> tf.Tensor:
+    """[..., batch, size] <-> [..., size, batch]"""
+    return tf.linalg.matrix_transpose(tensor)
+
+
 @tf.custom_gradient
 def _recurrence(
     inputs: tf.Tensor, first_h: tf.Tensor, first_c: tf.Tensor, recurrent_kernel: tf.Tensor
 ) -> tuple[Any, Callable[..., Any]]:
-    """inputs [frames, batch, 4 * units] -> outputs [frames, batch, units], last h, last c."""
+    """inputs [frames, batch, 4 * units], with input product and bias -> outputs [frames, batch, units], h, c."""
     frames, units = tf.shape(inputs)[0], recurrent_kernel.shape[0]
-    inputs = tf.ensure_shape(inputs, [None, first_h.shape[0], None])
+    columns = _swapped(tf.ensure_shape(inputs, [None, first_h.shape[0], None]))
 
     def forward(t: tf.Tensor, h: tf.Tensor, c: tf.Tensor, outputs: Any, kept: Any) -> tuple[Any, ...]:
-        h, c, activations = _cell(inputs[t], h, c, recurrent_kernel)
+        h, c, activations = _cell(columns[t] + tf.matmul(recurrent_kernel, h, transpose_a=True), c)
         kept = tuple(array.write(t, value) for array, value in zip(kept, activations, strict=True))
         return t + 1, h, c, outputs.write(t, h), kept
 
-    start = (
-        0,
-        first_h,
-        first_c,
-        _per_frame(frames, first_h),
-        tuple(_per_frame(frames, first_h) for _ in range(6)),
-    )
+    h, c = _swapped(first_h), _swapped(first_c)
+    start = (0, h, c, _per_frame(frames, h), tuple(_per_frame(frames, h) for _ in range(6)))
     _, last_h, last_c, output_array, kept = tf.while_loop(lambda t, *_: t < frames, forward, start)
-    outputs = output_array.stack()
+    outputs = _swapped(output_array.stack())
 
     def gradient(d_outputs: tf.Tensor, d_last_h: tf.Tensor, d_last_c: tf.Tensor) -> tuple[Any, ...]:
-        transposed = tf.transpose(recurrent_kernel)
+        d_columns = _swapped(d_outputs)
         sigmoid_grad, tanh_grad = tf.raw_ops.SigmoidGrad, tf.raw_ops.TanhGrad
 
         def backward(t: tf.Tensor, dh: tf.Tensor, dc: tf.Tensor, d_inputs: Any) -> tuple[Any, ...]:
             i, f, g, o, previous_c, tanh_c = (array.read(t) for array in kept)
-            dh += d_outputs[t]
+            dh += d_columns[t]
             dc += tanh_grad(y=tanh_c, dy=dh * o)
             d_gates = tf.concat(
                 [
@@ -61,21 +63,21 @@ def _recurrence(
                     tanh_grad(y=g, dy=dc * i),
                     sigmoid_grad(y=o, dy=dh * tanh_c),
                 ],
-                axis=1,
+                axis=0,
             )
-            return t - 1, tf.matmul(d_gates, transposed), dc * f, d_inputs.write(t, d_gates)
+            return t - 1, tf.matmul(recurrent_kernel, d_gates), dc * f, d_inputs.write(t, d_gates)
 
-        end = (frames - 1, d_last_h, d_last_c, _per_frame(frames, inputs))
-        shapes = (tf.TensorShape([]), first_h.shape, first_c.shape, tf.TensorShape(None))
+        end = (frames - 1, _swapped(d_last_h), _swapped(d_last_c), _per_frame(frames, columns))
+        shapes = (tf.TensorShape([]), h.shape, c.shape, tf.TensorShape(None))
         _, d_first_h, d_first_c, d_array = tf.while_loop(lambda t, *_: t >= 0, backward, end, shapes)
-        d_inputs = d_array.stack()
+        d_inputs = _swapped(d_array.stack())
         previous_h = tf.concat([first_h[None], outputs[:-1]], axis=0)
         d_kernel = tf.matmul(
             tf.reshape(previous_h, [-1, units]), tf.reshape(d_inputs, [-1, 4 * units]), transpose_a=True
         )
-        return d_inputs, d_first_h, d_first_c, d_kernel
+        return d_inputs, _swapped(d_first_h), _swapped(d_first_c), d_kernel
 
-    return (outputs, last_h, last_c), gradient
+    return (outputs, _swapped(last_h), _swapped(last_c)), gradient
 
 
 class FastLSTM(keras.layers.Layer):
@@ -124,8 +126,8 @@ class FastLSTM(keras.layers.Layer):
         projected = tf.nn.bias_add(tf.matmul(tf.reshape(inputs, [-1, inputs.shape[-1]]), cell.kernel), cell.bias)
         if not unroll:
             return _recurrence(tf.reshape(projected, [frames, batch, 4 * self.units]), h, c, recurrent_kernel)
-        unrolled = []
+        unrolled, h, c = [], _swapped(h), _swapped(c)
         for frame in tf.split(projected, inputs.shape[0]):
-            h, c, _ = _cell(frame, h, c, recurrent_kernel)
+            h, c, _ = _cell(_swapped(frame) + tf.matmul(recurrent_kernel, h, transpose_a=True), c)
             unrolled.append(h)
-        return tf.reshape(tf.concat(unrolled, axis=0), [inputs.shape[0], -1, self.units]), h, c
+        return _swapped(tf.stack(unrolled)), _swapped(h), _swapped(c)

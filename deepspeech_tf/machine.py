@@ -1,5 +1,6 @@
 """The processor and memory of this machine."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -41,3 +42,13 @@ def peak_memory_bytes() -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed tensors' pages. By default every step hands them back and faults them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)  # the largest that it takes
+        mallopt(arena_max, max(1, usable_cores() // 4))

@@ -48,7 +48,9 @@ def test_the_environment_sets_the_default_device_and_the_flag_beats_it(monkeypat
 def test_train_stops_with_the_doctors_diagnosis_before_any_work(machine, tmp_path):  # noqa: F811
     machine.cuda_fails(803, nvml=18)
     machine.with_real_tensorflow()
-    result = run_script("train", "--train_cudnn", "--train_files", DATA / "en/dev.csv", "--checkpoint_dir", tmp_path / "run")
+    result = run_script(
+        "train", "--train_cudnn", "--train_files", DATA / "en/dev.csv", "--checkpoint_dir", tmp_path / "run"
+    )
     assert result.code == 2
     assert result.err.startswith("Visible physical devices: CPU:0")
     assert startup.explain_no_gpu().message in result.err

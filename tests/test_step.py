@@ -10,6 +10,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.ctc import ctc_loss
 from deepspeech_tf.lstm import FastLSTM
 from deepspeech_tf.models.build import build_model, named_weights
+from deepspeech_tf.models.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.pipeline import Batch
 from deepspeech_tf.training.step import TrainStep
 
@@ -160,3 +161,15 @@ def test_frozen_layers_get_no_backward_pass():
     changed = {name.split("/")[0] for name, value in snapshot(step).items() if not np.array_equal(value, before[name])}
     assert changed == {"layer_5", "layer_6"}
     assert "SigmoidGrad" in make_step().operation_types() - step.operation_types()
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.3])
+def test_fused_dropout_equals_autodiff_and_drops_its_share(rate):
+    x, seed = tf.random.stateless_normal([301, 111], [1, 2], stddev=15), tf.constant([3, 4], tf.int64)
+    factors = dropout_factors(x, rate, seed)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        fused, plain = clipped_relu_with_dropout(x, 20.0, rate, seed), tf.minimum(tf.nn.relu(x), 20.0) * factors
+    assert np.array_equal(fused, plain)
+    np.testing.assert_allclose(tape.gradient(fused, x, x), tape.gradient(plain, x, x), rtol=1e-6)
+    assert (np.mean(factors == 0), np.mean(factors)) == pytest.approx((rate, 1), abs=0.01)

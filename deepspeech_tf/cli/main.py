@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from deepspeech_tf import __version__
 from deepspeech_tf.cli.run import Command
 from deepspeech_tf.errors import nearest
+from deepspeech_tf.machine import keep_freed_memory
 
 COMMANDS = (
     "train",
@@ -38,6 +39,7 @@ def main(words: Sequence[str] | None = None) -> int:
     name, *rest = list(sys.argv[1:] if words is None else words) or [""]
     # NumPy only does small products here, and its idle threads would spin against TensorFlow's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # transcripts are in any script
     if name in COMMANDS:

@@ -6,6 +6,7 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
 from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
 from deepspeech_tf.lstm import FastLSTM
+from deepspeech_tf.models.dropout import clipped_relu_with_dropout, dropout_factors
 
 WINDOW_SIZE = (2 * CONTEXT_FRAMES + 1) * NUM_COEFFICIENTS
 LAYER_NORM_EPSILON = 1e-12  # DeepSpeech's; Keras's default of 1e-3 moves the logits by 0.6
@@ -31,14 +32,15 @@ class Dense(keras.layers.Layer):
         x = tf.nn.bias_add(tf.matmul(inputs, self.kernel), self.bias)
         if not self.hidden:
             return x
+        drop = seed is not None and self.dropout_rate > 0
+        if drop and not self.hidden.layer_norm:
+            return clipped_relu_with_dropout(x, self.hidden.relu_clip, self.dropout_rate, seed)
         x = tf.minimum(tf.nn.relu(x), self.hidden.relu_clip)
         if self.hidden.layer_norm:
             x -= tf.reduce_mean(x, axis=1, keepdims=True)
             x *= tf.math.rsqrt(tf.reduce_mean(x * x, axis=1, keepdims=True) + LAYER_NORM_EPSILON)
             x = x * self.gamma + self.beta
-        if seed is not None and self.dropout_rate:
-            x = tf.nn.experimental.stateless_dropout(x, self.dropout_rate, seed)
-        return x
+        return x * dropout_factors(x, self.dropout_rate, seed) if drop else x
 
 
 class DeepSpeech1(keras.Model):
