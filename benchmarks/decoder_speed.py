@@ -21,14 +21,13 @@ from rapidfuzz.distance import Levenshtein
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from measure import describe_cpu
-
 from deepspeech_tf.alphabet import Alphabet, read_alphabet
 from deepspeech_tf.config.schema import DecodingOptions, TextOptions
 from deepspeech_tf.config.scorer import DEFAULT_ALPHA, DEFAULT_BETA, ScorerOptions
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.lm.build import build_scorer
 from deepspeech_tf.manifests.read import read_manifest
+from measure import describe_cpu
 
 # By how much the right label leads the others' noise, which has a deviation of 1.5.
 MARGINS = {"sharp": 14.0, "typical": 7.5, "weak": 5.5}

@@ -41,15 +41,17 @@ def evaluate(checkpoint_dir: str | Path, test_files: Any, **options: Any) -> lis
 
 def load_model(checkpoint_dir: str | Path, **options: Any) -> "Transcriber":
     """A model with `transcribe(path)` and `stream()`, from any kind of checkpoint or model file."""
-    return transcriber_for(Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **options))
+    return transcriber_for(Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **{**options, "train_files": ()}))
 
 
 def transcriber_for(config: Config) -> "Transcriber":
     from deepspeech_tf import runtime
+    from deepspeech_tf.memory import out_of_memory_explained
     from deepspeech_tf.transcription import Transcriber
 
     devices = runtime.start(config.devices)
     spec, weights = load_for_use(config)
     decoder = build_decoder(config.decoding, spec.alphabet)
     log.info("Transcribing with %s.", decoder.description)
-    return Transcriber(spec, weights, decoder, devices.strategy)
+    with out_of_memory_explained():
+        return Transcriber(spec, weights, decoder, devices.strategy)

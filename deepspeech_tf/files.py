@@ -96,7 +96,7 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
 
 def write_text(path: str | Path, text: str) -> None:
     with atomic_write(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))  # a file name need not be UTF-8
 
 
 def require_writable(path: str | Path, flag: str, *, folder: bool) -> None:

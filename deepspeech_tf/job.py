@@ -19,6 +19,7 @@ from deepspeech_tf.export.plan import check_export, check_source_survives
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.manifests.check import check_corpus, describe_set
 from deepspeech_tf.manifests.corpus import Listing
+from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.models.build import build_model, load_weights
 from deepspeech_tf.pipeline import Pipeline
 from deepspeech_tf.report.page import write_report
@@ -40,7 +41,8 @@ def run(config: Config, listings: Sequence[Listing], show: Show) -> list[Evaluat
     """Takes what `preflight.check` returns. Results are handed to `show` as they come."""
     devices = runtime.start(config.devices)
     job = _train if config.data.train_files else _use_checkpoint
-    evaluations = job(config, listings, devices, show)
+    with out_of_memory_explained():
+        evaluations = job(config, listings, devices, show)
     if devices.warning:
         log.warning("%s", devices.warning.splitlines()[0])
     return evaluations
@@ -114,8 +116,8 @@ def _begin(
     decoder = _checked_for_later(config, start.spec)
     setup = prepare(config, listings, devices, start, store.folder)
     spec, progress = setup.spec, setup.progress
-    if store.paths() and not start.resumed:
-        store.set_run_aside()
+    if not start.resumed:
+        store.clear_for_new_run()
     runlog.rewind(store.folder, progress.epoch, progress.step)
     resolved = dataclasses.replace(
         config,
@@ -155,6 +157,11 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
     log.info("Training stopped after %s, since %s.", count(progress.epoch, "epoch"), reason)
     if progress.best_dev_loss is not None:
         log.info("The best dev loss is %.3f, from epoch %d.", progress.best_dev_loss, progress.best_epoch)
+        if progress.best_epoch <= progress.run_start_epoch < progress.epoch:
+            log.warning(
+                "No epoch of this run beat that earlier one, so tests and exports still use it. "
+                "For this run's model, pass --load_evaluate last."
+            )
     if steady.batches:
         log.info(
             "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s.",

@@ -10,19 +10,28 @@ from deepspeech_tf.console import count
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.corpus import ClipSet
 
+# A GPU that is full often fails in these words, and not as "resource exhausted".
+_LIKELY_MEMORY = ("Rnn", "Dst tensor is not initialized", "dnn implementation", "out of memory")
+
 
 @contextlib.contextmanager
-def out_of_memory_explained(clips: ClipSet, indices: np.ndarray) -> Iterator[None]:
+def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | None = None) -> Iterator[None]:
+    """Give the batch, if the work is on one."""
     try:
         yield
-    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError) as error:
-        in_cudnn = "Rnn" in error.message  # it reports a workspace that does not fit as an internal error
-        if isinstance(error, tf.errors.InternalError) and not in_cudnn:
-            raise
-        longest = indices[clips.seconds[indices].argmax()]
-        cause = "cuDNN failed, most likely for lack of memory," if in_cudnn else "Memory ran out"
-        raise UserError(
-            f"{cause} on a batch of {count(len(indices), 'clip')}. The longest is {clips.seconds[longest]:.1f} s: "
-            f"{clips.samples[longest].name}. Lower --{clips.role.replace('metrics', 'dev')}_batch_size or cut the "
-            "longest clips. `deepspeech-tf doctor` lists what else holds the GPU's memory."
-        ) from None
+    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnknownError) as error:
+        cause = "Memory ran out"
+        if not isinstance(error, tf.errors.ResourceExhaustedError):
+            words = [line.strip() for line in error.message.splitlines() if any(w in line for w in _LIKELY_MEMORY)]
+            if not words:
+                raise
+            cause = f'The GPU failed ("{words[-1][:200]}"), most likely for lack of memory,'
+        advice = "while building the network. Lower --n_hidden, or use a device with more memory"
+        if clips is not None and indices is not None:
+            longest = indices[clips.seconds[indices].argmax()]
+            advice = (
+                f"on a batch of {count(len(indices), 'clip')}. The longest is {clips.seconds[longest]:.1f} s: "
+                f"{clips.samples[longest].name}. Halve --{clips.role.replace('metrics', 'dev')}_batch_size, or cut "
+                "the longest clips"
+            )
+        raise UserError(f"{cause} {advice}. `deepspeech-tf doctor` lists what else holds a GPU's memory.") from None

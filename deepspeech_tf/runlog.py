@@ -56,7 +56,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 def append(folder: Path, event: str, **fields: Any) -> None:
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    with (folder / METRICS_FILE).open("a", encoding="utf-8") as file:
+    with (folder / METRICS_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(_line({"event": event, **fields, "time": now, "format_version": FORMAT_VERSION}))
 
 

@@ -26,7 +26,8 @@ class Runtime:
         return "cuDNN" if self.on_gpu else "tuned CPU"
 
     def __str__(self) -> str:
-        return f"{', '.join(self.used)} with the {self.lstm_kernel} LSTM kernel, in {PRECISION}"
+        tf32 = " (products in TF32 on RTX 30, A100 and newer cards)" if self.on_gpu else ""
+        return f"{', '.join(self.used)} with the {self.lstm_kernel} LSTM kernel, in {PRECISION}{tf32}"
 
 
 def _describe(device: Any) -> str:

@@ -6,6 +6,13 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+
+from deepspeech_tf import console
+from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
+from deepspeech_tf.config.schema import DecodingOptions
+from deepspeech_tf.decoding.build import build_decoder
+from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.errors import UserError
 from helpers import ORIGINAL, needs_shared
 from lm_helpers import (
     SENTENCES,
@@ -17,13 +24,6 @@ from lm_helpers import (
     searched,
     spoken,
 )
-
-from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
-from deepspeech_tf.config.schema import DecodingOptions
-from deepspeech_tf.decoding.build import build_decoder
-from deepspeech_tf.decoding.greedy import GreedyDecoder
-from deepspeech_tf.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,9 @@ import sys
 import unicodedata
 
 import pytest
+
+from deepspeech_tf import console
+from deepspeech_tf.alphabet import BYTES, Alphabet
 from helpers import ORIGINAL, ROOT, needs_shared, run_script
 from lm_helpers import (
     KENLM_FILES,
@@ -18,9 +21,6 @@ from lm_helpers import (
     spoken,
     write_alphabet,
 )
-
-from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, Alphabet
 
 TEXT = "\n".join(SENTENCES) + "\n"
 

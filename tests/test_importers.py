@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-from helpers import SHARED, needs_shared, run_script
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +14,7 @@ from deepspeech_tf.alphabet import ENGLISH, read_alphabet
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.importers.tsv import read_table
 from deepspeech_tf.manifests.read import read_manifest
+from helpers import SHARED, needs_shared, run_script
 
 SAMPLES = SHARED / "corpora" / "samples"
 SETS = ("train", "dev", "test")

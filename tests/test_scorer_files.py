@@ -4,9 +4,18 @@ import struct
 
 import numpy as np
 import pytest
-from helpers import ORIGINAL, needs_shared
 from hypothesis import given
 from hypothesis import strategies as st
+
+from deepspeech_tf import console
+from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
+from deepspeech_tf.decoding.beam import BeamDecoder
+from deepspeech_tf.errors import UserError
+from deepspeech_tf.lm import fst
+from deepspeech_tf.lm.kenlm import read_kenlm
+from deepspeech_tf.lm.load import load_scorer
+from deepspeech_tf.lm.scorer import read_scorer
+from helpers import ORIGINAL, needs_shared
 from lm_helpers import (
     KENLM_FILES,
     arpa_entries,
@@ -19,15 +28,6 @@ from lm_helpers import (
     random_sentences,
     spoken,
 )
-
-from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
-from deepspeech_tf.decoding.beam import BeamDecoder
-from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm import fst
-from deepspeech_tf.lm.kenlm import read_kenlm
-from deepspeech_tf.lm.load import load_scorer
-from deepspeech_tf.lm.scorer import read_scorer
 
 RUSSIAN = Alphabet(tuple(" абвгдеёжзийклмнопрстуфхцчшщъыьэюя"), origin="alphabet.ru")
 ARPA = """\\data\\

@@ -6,7 +6,6 @@ import struct
 import numpy as np
 import pytest
 import soundfile
-from helpers import ORIGINAL, needs_shared
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from deepspeech_tf.audio import AudioError
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.read import read_manifest
 from deepspeech_tf.manifests.sdb import RAW_OPUS
+from helpers import ORIGINAL, needs_shared
 
 RATE = 16000
 

@@ -9,11 +9,13 @@ import yaml
 
 from corpora import TINY, events, make_csv, stored
 from deepspeech_tf import features
+from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.config.schema import TrainingOptions
 from deepspeech_tf.manifests.csv import read_csv
 from deepspeech_tf.training import meter, window
 from deepspeech_tf.training.progress import Progress
+from deepspeech_tf.training.step import TrainStep
 from helpers import DATA, run_script
 
 
@@ -97,7 +99,9 @@ def test_changed_rate_wins_and_the_same_rate_keeps_reductions(train, run, dev):
 def test_plateau_goes_back_to_the_best_weights(train, run, dev):
     train("--epochs", 1, "--dev_files", dev)
     ruin = ("--learning_rate", 3, "--reduce_lr_on_plateau", "--plateau_epochs", 1)
-    assert "from the model of epoch 1" in train("--epochs", 1, "--dev_files", dev, *ruin).err
+    result = train("--epochs", 1, "--dev_files", dev, *ruin)
+    assert "from the model of epoch 1" in result.err
+    assert "Warning: No epoch of this run beat" in result.err
     last, best = stored(run), stored(run, "best")
     assert (last.progress["epoch"], best.progress["epoch"]) == (2, 1)
     assert np.array_equal(last.model.weights["lstm/kernel"], best.model.weights["lstm/kernel"])
@@ -216,3 +220,22 @@ def test_phases_are_timed_on_request_and_change_nothing(train, run, tmp_path):
     assert [entry["step"] for entry in events(run, "phases")] == [3, 6]
     assert list(events(run, "phases")[0]["seconds"]) == ["forward", "loss", "backward", "update"]
     assert events(run)[1]["train_loss"] == events(tmp_path / "plain")[1]["train_loss"]
+
+
+def test_out_of_memory_names_the_batch_and_the_same_command_then_finishes(train, run, dev, monkeypatch):
+    def full(*_):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+
+    train("--epochs", 1, "--dev_files", dev)
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainStep, "__call__", full)
+        result = train("--epochs", 1, "--load_train", "best")
+    assert (result.code, "The longest is" in result.err, "Halve --train_batch_size" in result.err) == (2, True, True)
+    assert train("--epochs", 1, "--load_train", "best").code == 0
+    assert len(events(run)) == 2
+
+
+def test_folder_whose_name_is_not_utf8(train, run, tmp_path):
+    dev = make_csv(tmp_path / os.fsdecode(b"caf\xe9") / "dev.csv", 2, start=10)
+    assert train("--epochs", 1, "--dev_files", dev, "--log_level", 3).code == 0
+    assert events(run)[0]["sets"][0]["file"] == str(dev)

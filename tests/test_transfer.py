@@ -130,3 +130,18 @@ def test_fine_tuning_from_deepspeechs_own_files(tune, out, name, tmp_path):
     result = tune(*RUSSIAN, *flags, "--load_checkpoint_dir", ORIGINAL / name)
     assert (result.code, stored(out).model.settings["n_hidden"]) == (0, 100)
     assert ("assumed to be DeepSpeech's English" in result.err) == name.startswith("checkpoint")
+
+
+def test_the_flags_or_config_of_a_transfer_evaluate_its_result(tune, cli, source, out, tmp_path):
+    tune(*RUSSIAN, "--drop_source_layers", 1)
+    test = ("evaluate", "--test_files", tmp_path / "ru.csv")
+    assert f"Loaded {out}" in cli(*test, "--load_checkpoint_dir", source, "--save_checkpoint_dir", out).err
+    copy = shutil.copytree(out, tmp_path / "elsewhere" / "copy")
+    assert f"Loaded {copy}" in cli(*test, "--config", out / "config.yaml", "--checkpoint_dir", copy).err
+    assert cli("train", "--config", out / "config.yaml", "--checkpoint_dir", tmp_path / "second").code == 0
+    assert (len(events(out)), len(events(tmp_path / "second"))) == (1, 1)
+
+
+def test_freeze_epochs_count_from_when_they_are_asked_for(tune):
+    tune(*RUSSIAN, "--drop_source_layers", 1)
+    assert "Frozen: layer_1." in tune("--freeze_source_layers", 1, "--freeze_epochs", 1).err

@@ -1,5 +1,6 @@
 """Wherever a checkpoint can be named: open it, whatever its kind, and settle its alphabet and sizes."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -105,10 +106,30 @@ def spec_of(model: StoredModel, config: Config, alphabet: Alphabet) -> ModelSpec
     return ModelSpec(build_section(ModelOptions, values), build_section(FeatureOptions, values), alphabet)
 
 
+def source_paths(config: Config) -> list[str]:
+    """Both ways of finding the source, so that it is known again after the two folders have moved."""
+    source = config.load_dir.resolve()
+    same_drive = source.drive == config.save_dir.resolve().drive
+    return [str(source), os.path.relpath(source, config.save_dir.resolve()) if same_drive else str(source)]
+
+
+def _model_folder(config: Config) -> Path:
+    """The load folder, unless the flags are those of a transfer that has been done: then, its result."""
+    options, saved = config.checkpoints, CheckpointStore(config.save_dir)
+    if not config.loads_elsewhere or not (options.save_checkpoint_dir or options.checkpoint_dir):
+        return config.load_dir
+    if saved.paths() and set(saved.open("last").progress["source"]) & set(source_paths(config)):
+        log.info("Using %s, which was fine-tuned from %s.", config.save_dir, config.load_dir)
+        return config.save_dir
+    log.warning("Using %s, since %s holds no model that was fine-tuned from it.", config.load_dir, config.save_dir)
+    return config.load_dir
+
+
 def load_for_use(config: Config) -> tuple[ModelSpec, Mapping[str, np.ndarray]]:
     """The model to test, transcribe with or export, whole: no layer is ever dropped here."""
-    model = open_model(config.load_dir, config.checkpoints.load_evaluate)
-    spec = spec_of(model, config, same_alphabet(model, config.load_dir, config))
+    path = _model_folder(config)
+    model = open_model(path, config.checkpoints.load_evaluate)
+    spec = spec_of(model, config, same_alphabet(model, path, config))
     log.info("Loaded %s.", model.description)
     return spec, model.weights
 

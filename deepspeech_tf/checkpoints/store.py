@@ -48,7 +48,7 @@ class CheckpointStore:
         candidates = {"last": last + best, "best": best, "auto": best + last}[which]
         if not candidates:
             raise UserError(
-                f"{self.folder} holds no best checkpoint, since it was trained with no --dev_files. "
+                f"{self.folder} holds no best checkpoint: that takes an epoch with --dev_files. "
                 'Ask for "last" or "auto" instead of "best".'
             )
         for path in candidates[:-1]:
@@ -100,15 +100,22 @@ class CheckpointStore:
             kept = path.replace(path.with_name(f"earlier_{path.name}"))
             log.warning("The dev set is not the one that chose the best checkpoint, which is set aside as %s.", kept)
 
-    def set_run_aside(self) -> None:
+    def clear_for_new_run(self) -> None:
+        if self.paths():
+            self._set_run_aside()
+        (self.folder / _FINISHED_FILE).unlink(missing_ok=True)
+
+    def _set_run_aside(self) -> None:
         """Move the run that is here into a folder of its own, so that a fresh one cannot overwrite it."""
         folders = (self.folder / f"earlier-run-{number}" for number in itertools.count(1))
         target = next(folder for folder in folders if not folder.exists())
         target.mkdir()
-        records = (self.folder / name for name in (_FINISHED_FILE, runlog.METRICS_FILE, runlog.CONFIG_FILE))
+        if (self.folder / _FINISHED_FILE).exists():  # the original must outlast the checkpoints
+            shutil.copy(self.folder / _FINISHED_FILE, target)
+        records = (self.folder / name for name in (runlog.METRICS_FILE, runlog.CONFIG_FILE))
         for path in (*filter(Path.exists, records), *reversed(self.paths())):
             path.replace(target / path.name)
-        log.warning("The run that was in %s is now in %s.", self.folder, target)
+        log.warning("The run that was in %s is now in %s, where it can be resumed.", self.folder, target)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from deepspeech_tf import __version__, console
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
-from deepspeech_tf.config.load import Config, build_section, read_yaml, warn_of_no_effect
+from deepspeech_tf.config.load import Config, build_section, with_yaml
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.schema import GeneralOptions
 from deepspeech_tf.console import log
@@ -56,10 +56,10 @@ class Command:
         known = {**options_by_name(Config.sections().values() if self.takes_train_flags else ()), **own}
         own = {name: each for name, each in own.items() if name not in self.unused}
         typed, arguments = flags.parse(words, known, bool(self.arguments))
-        given = {**(read_yaml(typed["config"], known) if typed.get("config") else {}), **typed}
+        console.configure(typed.get("log_level", 1))
+        given = with_yaml(typed, known, can_train="train_files" in own)
         general = build_section(GeneralOptions, given)
         console.configure(general.log_level, general.show_progressbar)
-        warn_of_no_effect(given, known)
         unused = [
             f"--{name}"
             for name, value in given.items()

@@ -61,9 +61,7 @@ class Config:
                 raise UserError(unknown_option(name, known))
             if value is not None:
                 given[known[name].name] = known[name].checked(value, name)
-        given = {**(read_yaml(given["config"], known) if given.get("config") else {}), **given}
-        warn_of_no_effect(given, known)
-        return cls.from_checked(given)
+        return cls.from_checked(with_yaml(given, known, can_train=True))
 
     @classmethod
     def from_checked(cls, given: Mapping[str, Any]) -> "Config":
@@ -77,6 +75,10 @@ class Config:
     @property
     def load_dir(self) -> Path:
         return Path(self.checkpoints.load_checkpoint_dir or self.checkpoints.checkpoint_dir or self.save_dir)
+
+    @property
+    def loads_elsewhere(self) -> bool:
+        return self.load_dir.resolve() != self.save_dir.resolve()
 
     def to_yaml(self) -> str:
         """Every option that has an effect, in a form that `--config` takes from any folder."""
@@ -99,10 +101,19 @@ def data_home() -> Path:
     return files.user_folder("XDG_DATA_HOME", ".local/share") / "deepspeech"
 
 
-def warn_of_no_effect(given: Mapping[str, Any], known: Mapping[str, Option]) -> None:
+def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: bool) -> dict[str, Any]:
+    """The typed values over those of their --config file. Those that will do nothing are announced."""
+    given = {**(read_yaml(typed["config"], known) if typed.get("config") else {}), **typed}
+    if typed.get("checkpoint_dir"):  # it must beat the file's more specific folders too
+        trains = can_train and (given.get("train_files") or given.get("auto_input_dataset"))
+        for name in {"save_checkpoint_dir", *(() if trains else ("load_checkpoint_dir",))} - typed.keys():
+            given.pop(name, None)
+        if given.get("save_checkpoint_dir") and given.get("load_checkpoint_dir"):
+            log.warning("--checkpoint_dir has no effect beside both --load_checkpoint_dir and --save_checkpoint_dir.")
     for name in given:
         if known[name].no_effect:
             log.warning("--%s has no effect here: %s", name, known[name].help)
+    return given
 
 
 def unknown_option(name: str, known: Mapping[str, Option], prefix: str = "") -> str:

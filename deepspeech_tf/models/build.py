@@ -1,5 +1,6 @@
 """A model from its description, and its weights by name."""
 
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,12 @@ def build_model(
     seed: int = 0,
 ) -> DeepSpeech1:
     """With all of `weights`, or else with fresh ones drawn from `seed`. `model.layers` run bottom to top."""
-    keras.utils.set_random_seed(seed)
-    model = DeepSpeech1(spec.model, spec.alphabet.num_classes, dropout or DropoutOptions())
+    callers_state = random.getstate()
+    random.seed(seed)  # Keras's initialisers draw their seeds from it
+    try:
+        model = DeepSpeech1(spec.model, spec.alphabet.num_classes, dropout or DropoutOptions())
+    finally:
+        random.setstate(callers_state)
     if weights is not None:
         load_weights(model, weights)
     return model

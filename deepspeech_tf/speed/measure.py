@@ -49,6 +49,10 @@ def measure(config: Config, listings: Sequence[Listing], options: SpeedOptions) 
     """Trains a throwaway copy of the model. Nothing is written to the checkpoint folder."""
     devices = runtime.start(config.devices)
     setup = prepare(config, listings, devices, origin.decide(config, listings), Path())
+    if setup.step.frozen and config.transfer.freeze_epochs:
+        log.warning("These figures are for the frozen epochs. Leave out --freeze_source_layers to time the later ones.")
+    if config.data.trim_silence:
+        log.warning("Padding and the projection count most clips untrimmed, so the run will be somewhat shorter.")
     bench, share_s = Bench(setup), options.seconds / 10
     log.info("Timing the first step.")
     first_step_s = bench.first_step()

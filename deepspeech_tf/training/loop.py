@@ -90,7 +90,8 @@ class Trainer:
             log.warning("The clips, batch size or seed have changed, so epoch %d starts again.", progress.epoch + 1)
             progress.tally = Tally()
         dev_set = " ".join(clips.fingerprint() for clips in self.setup.corpus.with_role("dev"))
-        if progress.step and dev_set != progress.dev_set:
+        if progress.step and dev_set != progress.dev_set and self.store.paths(BEST):
+            self._save()  # this run may have begun from that best checkpoint, and must survive a kill
             self.store.retire_best()
         if not self.store.paths(BEST):
             progress.best_dev_loss, progress.best_epoch, progress.epochs_without_progress = None, 0, 0

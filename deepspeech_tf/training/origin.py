@@ -4,7 +4,6 @@ Deciding changes nothing on disk.
 """
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,7 +34,7 @@ class Origin:
 
 def decide(config: Config, listings: Sequence[Listing]) -> Origin:
     store, which = CheckpointStore(config.save_dir), config.saving.load_train
-    separate = config.load_dir.resolve() != config.save_dir.resolve()
+    separate = config.loads_elsewhere
     if separate and which != "init" and not sources.holds_model(config.load_dir):
         sources.open_model(config.load_dir, "auto")  # raises, with the best account of what is there
     if store.paths():
@@ -59,13 +58,6 @@ def _command_id(config: Config) -> str:
 
 def _new_progress(config: Config) -> Progress:
     return Progress(config.training.learning_rate, config.training.learning_rate, command=_command_id(config))
-
-
-def _source_paths(config: Config) -> list[str]:
-    """Both ways of finding the source, so that it is known again after the two folders have moved."""
-    source = config.load_dir.resolve()
-    same_drive = source.drive == config.save_dir.resolve().drive
-    return [str(source), os.path.relpath(source, config.save_dir.resolve()) if same_drive else str(source)]
 
 
 def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> Origin:
@@ -118,7 +110,7 @@ def _from_source(config: Config, listings: Sequence[Listing], separate: bool) ->
     spec = sources.spec_of(model, config, alphabet)
     log.info("Starting from %s. The step count, the rate and the optimiser start afresh.", model.description)
     progress = _new_progress(config)
-    progress.source, progress.dropped_layers = _source_paths(config), options.drop_source_layers
+    progress.source, progress.dropped_layers = sources.source_paths(config), options.drop_source_layers
     return Origin(spec, progress, transfer=Transfer(model, options.drop_source_layers, shared_with))
 
 
@@ -154,7 +146,7 @@ def _check_same_source(config: Config, progress: Progress, separate: bool) -> No
     drop = config.transfer.drop_source_layers
     if drop and not separate and not progress.dropped_layers:
         raise _needs_own_folder(config)
-    if separate and not set(progress.source) & set(_source_paths(config)):
+    if separate and not set(progress.source) & set(sources.source_paths(config)):
         began = f"from {progress.source[0]}" if progress.source else "from scratch"
         flag, wanted = "--load_checkpoint_dir", f"start from {config.load_dir}"
     elif drop and drop != progress.dropped_layers:

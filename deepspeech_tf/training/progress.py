@@ -51,6 +51,8 @@ class Progress:
 
     source: list[str] = field(default_factory=list)  # its absolute path, and the one from the save folder
     dropped_layers: int = 0
+    freezing: list[int] = field(default_factory=list)  # --freeze_source_layers and --freeze_epochs, as last given
+    frozen_since: int = 0  # the epoch from which they count
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Progress":

@@ -35,7 +35,7 @@ class Setup:
 
     def thaw_if_due(self) -> bool:
         """Swap in a step that trains every layer, once --freeze_epochs are over."""
-        if self.step.frozen == _frozen_layers(self.model, self.config, self.progress.epoch):
+        if self.step.frozen == _frozen_layers(self.model, self.config, self.progress):
             return False
         state = self.step.optimizer.state
         self.step = TrainStep(self.model, self.runtime.strategy, self.config.training)
@@ -43,9 +43,9 @@ class Setup:
         return True
 
 
-def _frozen_layers(model: keras.Model, config: Config, epoch: int) -> tuple[str, ...]:
+def _frozen_layers(model: keras.Model, config: Config, progress: Progress) -> tuple[str, ...]:
     options = config.transfer
-    if options.freeze_epochs and epoch >= options.freeze_epochs:
+    if options.freeze_epochs and progress.epoch >= progress.frozen_since + options.freeze_epochs:
         return ()
     return tuple(layer.name for layer in model.layers[: options.freeze_source_layers])
 
@@ -72,7 +72,10 @@ def prepare(config: Config, listings: Sequence[Listing], runtime: Runtime, origi
         *(spec.model.n_hidden, " with layer norm" * spec.model.layer_norm),
         *(spec.alphabet.num_classes, f"{model.count_params():,}"),
     )
-    frozen = _frozen_layers(model, config, progress.epoch)
+    freezing = [config.transfer.freeze_source_layers, config.transfer.freeze_epochs]
+    if freezing != progress.freezing:
+        progress.freezing, progress.frozen_since = freezing, progress.epoch
+    frozen = _frozen_layers(model, config, progress)
     if len(frozen) + progress.dropped_layers > len(model.layers):
         raise UserError(
             f"--freeze_source_layers {len(frozen)} would freeze a layer that --drop_source_layers "
