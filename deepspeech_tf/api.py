@@ -39,12 +39,13 @@ def evaluate(checkpoint_dir: str | Path, test_files: Any, **options: Any) -> lis
     return train(checkpoint_dir=os.fspath(checkpoint_dir), test_files=test_files, **{**options, "train_files": ()})
 
 
-def load_model(checkpoint_dir: str | Path, **options: Any) -> "Transcriber":
+def load_model(checkpoint_dir: str | Path, *, split_at_pauses: bool = False, **options: Any) -> "Transcriber":
     """A model with `transcribe(path)` and `stream()`, from any kind of checkpoint or model file."""
-    return transcriber_for(Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **{**options, "train_files": ()}))
+    config = Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **{**options, "train_files": ()})
+    return transcriber_for(config, split_at_pauses)
 
 
-def transcriber_for(config: Config) -> "Transcriber":
+def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
     from deepspeech_tf import runtime
     from deepspeech_tf.memory import out_of_memory_explained
     from deepspeech_tf.transcription import Transcriber
@@ -54,4 +55,4 @@ def transcriber_for(config: Config) -> "Transcriber":
     decoder = build_decoder(config.decoding, spec.alphabet)
     log.info("Transcribing with %s.", decoder.description)
     with out_of_memory_explained():
-        return Transcriber(spec, weights, decoder, devices.strategy)
+        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses)

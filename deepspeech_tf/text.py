@@ -4,9 +4,12 @@ import re
 import unicodedata
 from collections.abc import Container
 
-# Byte-order mark, soft hyphen, word joiner and direction marks: never spoken, and invisible in an editor.
+# Terminal colours, control codes, byte-order mark, soft hyphen, word joiner and direction marks: never spoken,
+# and invisible in an editor.
 # The joiners U+200C and U+200D stay, since Persian and Indic spelling need them.
-_INVISIBLE = re.compile("[\ufeff\u00ad\u2060\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]")
+_INVISIBLE = re.compile(
+    "\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff\u00ad\u2060\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]"
+)
 _JOINERS = "\u200c\u200d"
 # What people type for an apostrophe. The modifier letters U+02BB and U+02BC are letters, and stay.
 _APOSTROPHES = "'\u2019\u2018`\u00b4\u055a"

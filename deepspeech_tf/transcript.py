@@ -33,13 +33,13 @@ class Transcript:
     duration_s: float
 
 
-def timed_words(hypothesis: Hypothesis, alphabet: Alphabet, frame_s: float) -> list[Word]:
+def timed_words(hypothesis: Hypothesis, alphabet: Alphabet, frame_s: float, start_s: float = 0.0) -> list[Word]:
     """In a script with no spaces, each character counts as a word."""
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")
     words: list[Word] = []
     in_word = False
     for label, frame in zip(hypothesis.labels, hypothesis.frames, strict=True):
-        start, end = round(frame * frame_s, 3), round((frame + 1) * frame_s, 3)
+        start, end = round(start_s + frame * frame_s, 3), round(start_s + (frame + 1) * frame_s, 3)
         for character in utf8.decode(bytes([label + 1])) if alphabet.bytes_mode else alphabet.labels[label]:
             if character.isspace():
                 in_word = False

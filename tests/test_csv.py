@@ -26,9 +26,10 @@ ROWS = [("a.wav", "мой дом"), ("b.wav", "007"), ("c.wav", "null")]
         CLEAN.replace("/", "\\").encode(),
         CLEAN.replace("мой дом", '"\ufeffмой\u00a0\nдом"').encode(),
         unicodedata.normalize("NFD", CLEAN).encode(),
+        CLEAN.replace("007", "\x1b[32m007\x1b[0m\0").encode(),
         ",transcript,wav_filename\n0,мой дом,clips/a.wav\n1,007,clips/b.wav\n2,null,clips/c.wav".encode(),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_csv_as_people_save_it(tmp_path, content):
     (tmp_path / "clips").mkdir()

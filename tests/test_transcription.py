@@ -14,6 +14,7 @@ from deepspeech_tf import api, scoring, transcript
 from deepspeech_tf.alphabet import BYTES
 from deepspeech_tf.decoding.base import Hypothesis
 from deepspeech_tf.manifests.csv import read_csv
+from deepspeech_tf.pauses import PauseSplitter
 from deepspeech_tf.transcript import Transcript, Word
 from helpers import ORIGINAL, needs_shared
 
@@ -143,3 +144,27 @@ def test_long_file_is_not_held_in_memory(model, tmp_path):
 def test_api_checks_options_as_the_command_does():
     with pytest.raises(api.UserError, match="Did you mean epochs"):
         api.train(epoch=3)
+
+
+def test_recording_of_several_sentences_is_split_at_its_pauses(folder, samples, tmp_path):
+    model, pause = api.load_model(folder / "run", split_at_pauses=True), np.zeros(16000)
+    clips = [sample.read(16000).samples for sample in samples]
+    audio = np.concatenate([part for clip in clips for part in (clip, pause)])
+    soundfile.write(tmp_path / "three.wav", audio, 16000, "FLOAT")
+    whole, stream = model.transcribe(tmp_path / "three.wav"), model.stream()
+    for start in range(0, len(audio), 777):
+        stream.feed(audio[start : start + 777])
+    assert stream.finish() == whole
+    assert whole.words[-1].end_s > (len(clips[0]) + len(clips[1])) / 16000 + 2
+
+
+def test_pauses_are_cut_and_shorter_gaps_are_kept():
+    speech = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
+    audio = np.concatenate([speech, speech[:4800] / 1000, speech, speech / 1000, speech[:5000]])
+    splitter = PauseSplitter(16000)
+    pieces = splitter.feed(audio) + splitter.finish()
+    assert [(piece.start, piece.start + len(piece.samples)) for piece in pieces] == [
+        (0, 20800 + 1600),
+        (28800 - 1600, 33600),
+        (33600, len(audio)),
+    ]

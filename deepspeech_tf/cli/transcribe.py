@@ -41,7 +41,7 @@ def _transcribe(invocation: Invocation) -> None:
         "srt": lambda result, _: transcript.to_srt(result),
         "vtt": lambda result, _: transcript.to_vtt(result),
     }
-    transcriber = api.transcriber_for(invocation.config())
+    transcriber = api.transcriber_for(invocation.config(), options.split_at_pauses)
     failed = 0
     for name in inputs:
         try:

@@ -17,3 +17,6 @@ class TranscribeOptions:
     output_dir: str = option(
         "", "Write one file for each input here, named after it, instead of to standard output.", path=True
     )
+    split_at_pauses: bool = option(
+        False, "Start afresh after each pause of 0.4 s. It suits long recordings, which training did not show."
+    )
