@@ -4,12 +4,11 @@ import re
 import unicodedata
 from collections.abc import Container
 
-# Terminal colours, control codes, byte-order mark, soft hyphen, word joiner and direction marks: never spoken,
+# Terminal colours, byte-order mark, soft hyphen, word joiner and direction marks: never spoken,
 # and invisible in an editor.
 # The joiners U+200C and U+200D stay, since Persian and Indic spelling need them.
-_INVISIBLE = re.compile(
-    "\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff\u00ad\u2060\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]"
-)
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\ufeff\u00ad\u2060\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile("[\x00-\x1f\x7f]")
 _JOINERS = "\u200c\u200d"
 # What people type for an apostrophe. The modifier letters U+02BB and U+02BC are letters, and stay.
 _APOSTROPHES = "'\u2019\u2018`\u00b4\u055a"
@@ -34,7 +33,7 @@ def remove_invisible(text: str) -> str:
 
 def clean(text: str) -> str:
     """The same words in one spelling: NFC, no invisible marks, single plain spaces."""
-    return " ".join(unicodedata.normalize("NFC", remove_invisible(text)).split())
+    return " ".join(unicodedata.normalize("NFC", _CONTROL.sub(" ", remove_invisible(text))).split())
 
 
 def _is_letter(character: str) -> bool:
