@@ -30,7 +30,7 @@ TARGET = (
     "--early_stop --es_epochs 6 --reduce_lr_on_plateau --plateau_epochs 3 --plateau_reduction 0.3"
 )
 PUBLISHED = (
-    "--drop_source_layers 1 --freeze_source_layers 4 --train_batch_size 8 --learning_rate 0.002 --dropout_rate 0.05 "
+    "--drop_source_layers 1 --freeze_source_layers 4 --train_batch_size 1 --learning_rate 0.0002 --dropout_rate 0.05 "
     "--dev_batch_size 16 --test_batch_size 16 --max_to_keep 1"
 )
 
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--published", type=Path, help="a full-size model: .tflite, .pb, .pbmm or a checkpoint")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--source_epochs", type=int, default=8)
-    parser.add_argument("--published_epochs", type=int, default=6)
+    parser.add_argument("--published_epochs", type=int, default=4)
     parser.add_argument("--only", nargs="+", metavar="RUN", help="such as: source scratch drop1 published")
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work" / "transfer")
     args = parser.parse_args()
@@ -94,6 +94,7 @@ def main() -> None:
         "source": (args.source_corpus, args.source_corpus / "train.csv", f"{SOURCE} --epochs {args.source_epochs}"),
         "scratch": (*target, f"{TARGET} {NETWORK}"),
         **{f"drop{n}": (*target, f"{TARGET} --drop_source_layers {n}", source) for n in range(1, 6)},
+        "drop1-freeze3": (*target, f"{TARGET} --drop_source_layers 1 --freeze_source_layers 3", source),
     }
     if args.published:
         runs["published"] = (*target, f"{PUBLISHED} --epochs {args.published_epochs}", args.published)
