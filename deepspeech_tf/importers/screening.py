@@ -1,9 +1,7 @@
 """Which clips can be trained on, and why the others cannot."""
 
 import dataclasses
-import itertools
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +11,8 @@ from deepspeech_tf import audio, console, features, text
 from deepspeech_tf.alphabet import read_alphabet
 from deepspeech_tf.config.importing import ImportOptions
 from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.machine import usable_cores
+from deepspeech_tf.manifests.check import frames_needed
 
 _FEATURES = FeatureOptions()
 _CLIPS_PER_THREAD = 32
@@ -61,7 +61,7 @@ def _measure(utterance: Utterance) -> int | audio.AudioError:
 
 def _measure_all(utterances: Sequence[Utterance]) -> Iterator[int | audio.AudioError]:
     # Threads suffice: decoding and resampling release the interpreter's lock.
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = usable_cores()
     step = threads * _CLIPS_PER_THREAD
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(utterances), step):
@@ -127,7 +127,7 @@ class Screen:
             duration_s = length / _FEATURES.audio_sample_rate
             labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
             # CTC puts a blank between the two halves of a doubled letter.
-            needed = len(labels) + sum(one == other for one, other in itertools.pairwise(labels))
+            needed = frames_needed(labels)
             frames = features.count_frames(length, _FEATURES)
             if duration_s > self.max_duration_s:
                 self.leave_out(each, _AUDIO_REASONS["too long"], f"{duration_s:.1f} s")

@@ -33,7 +33,7 @@ class _Skip:
     fault: Fault
 
 
-def frames_needed(labels: Sequence[int]) -> int:
+def frames_needed(labels: Sequence[object]) -> int:
     """CTC spends a frame on each label, and one on the blank between doubled labels."""
     return len(labels) + sum(one == other for one, other in itertools.pairwise(labels))
 
