@@ -14,8 +14,7 @@ from typing import Any
 from absl import flags
 
 from deepspeech_tf import files
-from deepspeech_tf.config.load import unknown_option
-from deepspeech_tf.config.option import BOOLEAN_WORDS, Option
+from deepspeech_tf.config.option import BOOLEAN_WORDS, Option, unknown_option
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError, nearest
 

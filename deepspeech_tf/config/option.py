@@ -5,7 +5,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,3 +122,9 @@ def options_of(section: type) -> tuple[Option, ...]:
 def options_by_name(sections: Iterable[type]) -> dict[str, Option]:
     """Every option of the sections, under its name and under each alias."""
     return {name: each for section in sections for each in options_of(section) for name in (each.name, *each.aliases)}
+
+
+def unknown_option(name: str, known: Mapping[str, Option], prefix: str = "") -> str:
+    guess = nearest(name.replace("-", "_"), known)
+    hint = f"Did you mean {prefix}{guess}?" if guess else "--help lists the options."
+    return f"{prefix}{name} is not an option. {hint}"
