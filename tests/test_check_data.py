@@ -108,3 +108,13 @@ def test_check_data_does_not_load_tensorflow():
     python, *rest = script("check_data", "--train_files", "train.csv")
     done = subprocess.run([python, "-X", "importtime", *rest], capture_output=True, text=True)
     assert (done.returncode, "soundfile" in done.stderr, " tensorflow" in done.stderr) == (0, True, False)
+
+
+@pytest.mark.parametrize(("stride", "fewest"), [(1, 6), (2, 11), (3, 16)])
+def test_a_stride_needs_more_frames_and_is_named_as_the_cause(cli, stride, fewest):
+    flags = ("--model", "quartznet", "--stride", stride, "--feature_win_len", 32, "--feature_win_step", 20)
+    write_csv("train.csv", [(noise("fits.wav", fewest), "hello"), (noise("short.wav", fewest - 1), "hello")])
+    result = cli("check_data", "--train_files", "train.csv", "--max_skipped_share", 0.5, *flags)
+    assert (result.code, "1 clip of" in result.out, "No effect" in result.err) == (0, True, False)
+    assert f"short.wav: its {0.012 + 0.02 * (fewest - 1):.2f} s give {fewest - 1} frames" in result.err
+    assert ("A lower --stride" in result.err) == (stride > 1)

@@ -2,7 +2,10 @@
 
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config import schema
+from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.errors import UserError
+
+_NETWORK_SIZES = options_by_name([schema.ModelOptions]).keys() - {"model", "stride"}
 
 
 def _check_data(invocation: Invocation) -> None:
@@ -17,15 +20,15 @@ def _check_data(invocation: Invocation) -> None:
     if not listings:
         raise UserError("Name the files to check with --train_files, --dev_files or --test_files.")
     alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
-    for clips in check_corpus(listings, alphabet, config.features, data).sets:
+    for clips in check_corpus(listings, alphabet, config.features, data, stride=config.model.output_stride).sets:
         print(describe_set(clips))
 
 
 COMMAND = Command(
     "check_data",
     "Report all that is wrong with a corpus, as `train` would before step 1.",
-    [schema.DataOptions, schema.TextOptions, schema.FeatureOptions],
+    [schema.DataOptions, schema.TextOptions, schema.FeatureOptions, schema.ModelOptions],
     _check_data,
-    unused=("feature_cache", "trim_silence"),
+    unused=("feature_cache", "trim_silence", *_NETWORK_SIZES),
     takes_train_flags=True,
 )

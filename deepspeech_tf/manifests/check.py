@@ -25,6 +25,7 @@ from deepspeech_tf.manifests.sample import Sample
 
 SKIPPED_FILE = "skipped_clips.csv"
 _EXAMPLES_OF_EACH_KIND = 5
+_TOO_SHORT_FOR_STRIDE = "too short for the stride"
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,17 @@ def check_corpus(
     *,
     alphabet_is_fixed: bool = False,
     folder: Path = Path(),
+    stride: int = 1,
 ) -> Corpus:
-    """The usable clips. Skipped ones are announced and listed in a file, by default in `folder`."""
+    """The usable clips. Skipped ones are announced and listed in a file, by default in `folder`.
+
+    `stride` is the number of feature frames that the model turns into one output frame.
+    """
     unknown = UnknownCharacters(alphabet, alphabet_is_fixed)
     formats: Counter[tuple[int, int]] = Counter()
     sets, all_skips, errors = [], [], []
     for listing in listings:
-        clips, skips = _check_set(listing, alphabet, features, unknown, formats)
+        clips, skips = _check_set(listing, alphabet, features, stride, unknown, formats)
         all_skips += skips
         sets.append(_limited(clips, options))
         if skips:
@@ -77,6 +82,7 @@ def _check_set(
     listing: Listing,
     alphabet: Alphabet,
     features: FeatureOptions,
+    stride: int,
     unknown: UnknownCharacters,
     formats: Counter[tuple[int, int]],
 ) -> tuple[ClipSet, list[_Skip]]:
@@ -87,7 +93,7 @@ def _check_set(
         labels, strangers = alphabet.spell(sample.transcript)
         if strangers:
             unknown.add(sample, strangers)
-        result = _fitted(probe, sample, labels, features)
+        result = _fitted(probe, sample, labels, features, stride)
         if isinstance(result, Fault):
             skips.append(_Skip(sample, result))
         else:
@@ -100,16 +106,21 @@ def _check_set(
     return ClipSet(listing.role, listing.name, [usable[index] for index in order], frames, seconds), skips
 
 
-def _fitted(probe: Probe | Fault, sample: Sample, labels: list[int], features: FeatureOptions) -> Probe | Fault:
+def _fitted(
+    probe: Probe | Fault, sample: Sample, labels: list[int], features: FeatureOptions, stride: int
+) -> Probe | Fault:
     if isinstance(probe, Fault):
         return probe
     if not sample.transcript:
         return Fault("without a transcript", "its transcript is empty")
     frames, needed = count_frames(probe.num_samples, features), max(1, frames_needed(labels))
+    strided = (needed - 1) * stride + 1
+    if frames >= strided:
+        return probe
+    cause = f"its {probe.num_samples / features.audio_sample_rate:.2f} s give {frames} frames, and its transcript needs"
     if frames < needed:
-        seconds = probe.num_samples / features.audio_sample_rate
-        return Fault("too short", f"its {seconds:.2f} s give {frames} frames, and its transcript needs {needed}")
-    return probe
+        return Fault("too short", f"{cause} {strided}")
+    return Fault(_TOO_SHORT_FOR_STRIDE, f"{cause} {strided} at --stride {stride}")
 
 
 def _limited(clips: ClipSet, options: DataOptions) -> ClipSet:
@@ -130,6 +141,8 @@ def _describe_skips(listing: Listing, skips: list[_Skip]) -> str:
         lines += [f"  {skip.sample.place}: {skip.sample.name}: {skip.fault.cause}" for skip in examples]
     if "missing" in kinds:
         lines.append("  Relative paths start at the CSV's folder.")
+    if _TOO_SHORT_FOR_STRIDE in kinds:
+        lines.append("  The model's stride leaves too few frames for speech this fast. A lower --stride keeps them.")
     return "\n".join(lines)
 
 
