@@ -20,6 +20,7 @@ COMMANDS = (
     "import_cv2",
     "import_librivox",
     "build_scorer",
+    "tune",
     "doctor",
     "speed",
     "report",

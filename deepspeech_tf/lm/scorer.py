@@ -1,12 +1,15 @@
 """DeepSpeech's .scorer file: a KenLM binary, a short trailer, and the words as an acceptor."""
 
 import math
+import os
+import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from deepspeech_tf import files
 from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.lm import fst, kenlm
@@ -82,3 +85,15 @@ def read_scorer(data: np.ndarray, name: str) -> Scorer:
             f"{name} cannot be read as a scorer: {error}. Download it again, or make one with build_scorer."
         ) from None
     return Scorer(name, ngrams, words, bytes_mode, alpha, beta)
+
+
+def store_weights(path: str, alpha: float, beta: float) -> None:
+    """Replace a .scorer file with a copy that differs only in alpha and beta. A link to it stays a link."""
+    target = os.path.realpath(path)
+    with files.atomic_write(target) as copy, open(target, "rb") as original:
+        scorer = read_scorer(np.memmap(original, mode="r"), path)
+        original.seek(0)
+        shutil.copyfileobj(original, copy, 1 << 20)
+        copy.seek(scorer.ngrams.end)
+        copy.write(_TRAILER.pack(_MAGIC, _VERSION, scorer.bytes_mode, alpha, beta))
+        shutil.copymode(target, copy.name)

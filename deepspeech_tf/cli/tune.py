@@ -1,0 +1,56 @@
+"""`tune`: search training options, or a scorer's weights, on the dev set."""
+
+from deepspeech_tf.cli import train
+from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.config import schema
+from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.config.tune import TuneOptions
+from deepspeech_tf.console import log
+from deepspeech_tf.errors import UserError
+
+_FOR_WEIGHTS_ONLY = ("lm_alpha_max", "lm_beta_min", "lm_beta_max")
+# Tuning a scorer uses a checkpoint as `evaluate` does, so that the other options of `train` do nothing.
+_FOR_WEIGHTS = {
+    *options_by_name([TuneOptions, schema.GeneralOptions, schema.CheckpointOptions, schema.DataOptions]),
+    *options_by_name([schema.TextOptions, schema.FeatureOptions, schema.ModelOptions]),
+    *options_by_name([schema.DecodingOptions, schema.DeviceOptions]),
+    *("dev_batch_size", "test_batch_size"),
+} - {"algorithm", "train_files", "metrics_files", "limit_train", "reverse_train"}
+
+
+def _warn_unused(names: list[str], when: str) -> None:
+    if names:
+        log.warning("No effect %s: %s.", when, ", ".join(f"--{name}" for name in names))
+
+
+def _tune(invocation: Invocation) -> None:
+    options, given = invocation.section(TuneOptions), invocation.given
+    if options.search_space:
+        from deepspeech_tf.tuning.search import search
+
+        _warn_unused([name for name in _FOR_WEIGHTS_ONLY if name in given], "with --search_space")
+        own = options_by_name([TuneOptions])
+        print(search({name: value for name, value in given.items() if name not in own}, options))
+    elif given.get("scorer_path"):
+        from deepspeech_tf.tuning.scorer_job import tune_scorer
+
+        known = options_by_name(COMMAND.all_sections)
+        unused = [name for name, value in given.items() if name not in _FOR_WEIGHTS and value != known[name].default]
+        _warn_unused(unused, "without --search_space, since only the scorer is tuned")
+        print(tune_scorer(invocation.config(), options))
+    else:
+        raise UserError(
+            "Say what to tune. For training options, add --search_space FILE to the flags of `train`. "
+            "For a scorer's weights, give --scorer_path, --checkpoint_dir and --dev_files."
+        )
+
+
+COMMAND = Command(
+    "tune",
+    "Find the best training options, or a scorer's lm_alpha and lm_beta, on --dev_files.\n"
+    "With --search_space it takes the flags of `train`, and runs its trials in --checkpoint_dir.\n"
+    "Without, it tunes --scorer_path for the model in --checkpoint_dir, and stores the weights in it.",
+    [TuneOptions, *(section for section in train.COMMAND.sections if section is not schema.InheritedOptions)],
+    _tune,
+    takes_train_flags=True,
+)
