@@ -1,6 +1,8 @@
-"""Clips -> padded batches of features, decoded in parallel by tf.data a few batches ahead."""
+"""Clips -> padded batches of features, decoded and augmented in parallel by tf.data a few batches ahead."""
 
+import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,14 +10,17 @@ import numpy as np
 
 from deepspeech_tf import features
 from deepspeech_tf.audio import AudioError
+from deepspeech_tf.augment import Augmenter, speed
+from deepspeech_tf.augment.context import BEFORE_CACHE
 from deepspeech_tf.backend import tf
-from deepspeech_tf.batching import Plan
+from deepspeech_tf.batching import Plan, padded_frames
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.schema import DataOptions
-from deepspeech_tf.console import log
+from deepspeech_tf.config.augmentation import AugmentationOptions
+from deepspeech_tf.config.schema import DataOptions, FeatureOptions
+from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.feature_cache import FILE_NAME, FeatureCache
 from deepspeech_tf.machine import usable_cores
-from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.check import frames_needed
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.manifests.sample import Sample
@@ -27,45 +32,149 @@ _BATCHES_AHEAD = 2
 
 
 class Batch(NamedTuple):
-    features: tf.Tensor  # [batch, frames, coefficients]
+    features: tf.Tensor  # [batch, frames, feature size]
     lengths: tf.Tensor  # [batch], in frames
     labels: tf.Tensor  # [batch, longest transcript]
     label_lengths: tf.Tensor  # [batch]
 
 
-BATCH_SPEC = Batch(
-    tf.TensorSpec([None, None, features.NUM_COEFFICIENTS], tf.float32),
-    tf.TensorSpec([None], tf.int32),
-    tf.TensorSpec([None, None], tf.int32),
-    tf.TensorSpec([None], tf.int32),
-)
+def batch_spec(options: FeatureOptions) -> Batch:
+    return Batch(
+        tf.TensorSpec([None, None, options.feature_size], tf.float32),
+        tf.TensorSpec([None], tf.int32),
+        tf.TensorSpec([None, None], tf.int32),
+        tf.TensorSpec([None], tf.int32),
+    )
+
+
+BATCH_SPEC = batch_spec(FeatureOptions())
+
+
+class Draws(NamedTuple):
+    """What augmentation follows from. Batch i of a plan is at the run's progress `clock + i * clock_step`."""
+
+    seed: int
+    epoch: int
+    clock: float  # from 0 to 1
+    clock_step: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PlayedClips(ClipSet):
+    """A set whose clips each have a speed, and the lengths that go with it."""
+
+    speeds: np.ndarray  # [clips]
+    stand_ins: bool  # only their lengths matter, so features are repeated to fill them
+
+    def select(self, indices: np.ndarray) -> "_PlayedClips":
+        return _played(super().select(indices), speeds=self.speeds[indices], stand_ins=self.stand_ins)
+
+
+def _played(clips: ClipSet, **changes: np.ndarray | bool) -> _PlayedClips:
+    fields = {field.name: getattr(clips, field.name) for field in dataclasses.fields(ClipSet)}
+    return _PlayedClips(**fields | changes)
 
 
 class Pipeline:
-    def __init__(self, spec: ModelSpec, options: DataOptions) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        options: DataOptions,
+        augmentation: AugmentationOptions | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        """`folder` takes the cache that --speed_factors needs, if --feature_cache names none."""
         self.spec = spec
+        self._augmenter = Augmenter(augmentation or AugmentationOptions(), spec.features)
         self._trim = SilenceTrimmer(spec.features.audio_sample_rate) if options.trim_silence else None
-        self.cache = None
+        self._surveyed: ClipSet | None = None
+        self._usable_factors = np.zeros(0, np.int8)  # [surveyed clips]
+        path = folder / FILE_NAME if folder and self._augmenter.factors else None
         if options.feature_cache:
             prefix = Path(options.feature_cache)
-            path = prefix / "features.sqlite" if prefix.is_dir() else Path(f"{prefix}.sqlite")
-            self.cache = ClipCache(path, f"mfcc {spec.features} trim={options.trim_silence}")
+            path = prefix / FILE_NAME if prefix.is_dir() else Path(f"{prefix}.sqlite")
+        self.cache = FeatureCache(path, spec.features, options.trim_silence) if path else None
+        if path:
             log.info("Features are cached in %s.", path)
+            self._announce_bypass()
 
-    def batches(self, clips: ClipSet, plan: Plan) -> Iterator[Batch]:
-        """The plan's batches, in order. Reading starts at once."""
+    def _announce_bypass(self) -> None:
+        early = [
+            each
+            for each in self._augmenter.augmentations
+            if each.chance and each.stage(self.spec.features) in BEFORE_CACHE
+        ]
+        if early:
+            share = 1 - np.prod([1 - each.chance for each in early])
+            log.info(
+                "The cache cannot serve the %s of training clips that draw %s, which must precede the features.",
+                *(f"{share:.0%}", " or ".join(dict.fromkeys(each.name for each in early))),
+            )
+
+    @property
+    def longest_stretch(self) -> float:
+        """`tempo` is drawn after a batch is planned, and can multiply its frames by up to this."""
+        return self._augmenter.longest_stretch
+
+    def for_epoch(self, clips: ClipSet, seed: int, epoch: int) -> ClipSet:
+        """The same clips in the same order, each at its speed for this epoch."""
+        usable = self._survey(clips)
+        if not self._augmenter.factors:
+            return clips
+        return self._at_speeds(clips, self._augmenter.draw_speeds(usable, seed, epoch))
+
+    def at_slowest(self, clips: ClipSet) -> ClipSet:
+        """Each clip at the longest that training can make it. Its batches serve to try the memory, not to learn."""
+        usable = self._survey(clips)
+        slowest = np.where(usable > 0, min(self._augmenter.factors, default=1.0), 1.0)
+        return self._at_speeds(clips, slowest, self.longest_stretch)
+
+    def _at_speeds(self, clips: ClipSet, speeds: np.ndarray, stretch: float = 1.0) -> ClipSet:
+        frames = (speed.frames_at(clips.frames, speeds, self.spec.features) * stretch + 1e-6).astype(np.int32)
+        seconds = clips.seconds / speeds * stretch
+        return _played(clips, frames=frames, seconds=seconds, speeds=speeds, stand_ins=stretch > 1)
+
+    def _survey(self, clips: ClipSet) -> np.ndarray:
+        """For each training clip, how many of the factors leave room for its text. They are the slowest ones."""
+        if clips is self._surveyed:
+            return self._usable_factors
+        factors, options = self._augmenter.factors, self.spec.features
+        usable = np.full(len(clips), len(factors), np.int32)
+        if factors and factors[-1] > 1:
+            needed = np.fromiter((self._spelt(sample)[1] for sample in clips.samples), np.int32, len(clips))
+            for factor in factors:
+                usable -= speed.frames_at(clips.frames, factor, options) < needed
+            if limited := int((usable < len(factors)).sum()):
+                log.info(
+                    "%s would be too short for the transcript at the higher --speed_factors, and will not get those.",
+                    count(limited, "training clip"),
+                )
+        if self.cache:
+            self.cache.expect(sum(int(speed.frames_at(clips.frames, f, options).sum()) for f in set(factors) or {1.0}))
+        self._surveyed, self._usable_factors = clips, usable
+        return usable
+
+    def batches(
+        self, clips: ClipSet, plan: Plan, draws: Draws | None = None, device: str | None = None
+    ) -> Iterator[Batch]:
+        """The plan's batches, in order, augmented only if there are `draws`. Reading starts at once.
+
+        They are copied to `device` ahead of their use.
+        """
         failures: list[Exception] = []
+        signature = batch_spec(self.spec.features)
 
         def load(position: np.ndarray) -> tuple[np.ndarray, ...]:
             try:
-                return self._load(clips, plan[int(position)])
+                now = draws and draws._replace(clock=draws.clock + int(position) * draws.clock_step)
+                return self._load(clips, plan[int(position)], now)
             except Exception as error:  # TensorFlow would flatten it into the text of its own error
                 failures.append(error)
                 raise StopIteration from None
 
         def to_batch(position: tf.Tensor) -> Batch:
-            tensors = tf.numpy_function(load, [position], [spec.dtype for spec in BATCH_SPEC])
-            return Batch(*(tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, BATCH_SPEC, strict=True)))
+            tensors = tf.numpy_function(load, [position], [spec.dtype for spec in signature])
+            return Batch(*(tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, signature, strict=True)))
 
         def checked(iterator: Iterator[Batch]) -> Iterator[Batch]:
             for _ in plan:
@@ -83,45 +192,63 @@ class Pipeline:
         with tf.device("/CPU:0"):
             dataset = tf.data.Dataset.range(len(plan))
             dataset = dataset.map(tf.autograph.experimental.do_not_convert(to_batch), readers, deterministic=True)
-            return checked(iter(dataset.prefetch(_BATCHES_AHEAD).with_options(options)))
+            dataset = dataset.prefetch(_BATCHES_AHEAD).with_options(options)
+        if device:
+            dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, _BATCHES_AHEAD))
+        with tf.device(device or "/CPU:0"):
+            return checked(iter(dataset))
 
-    def _load(self, clips: ClipSet, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _spelt(self, sample: Sample) -> tuple[list[int], int]:
+        """Its labels, and the fewest feature frames that they need."""
+        labels = self.spec.alphabet.encode(sample.transcript)
+        return labels, self.spec.input_frames(max(1, frames_needed(labels)))
+
+    def _load(self, clips: ClipSet, indices: np.ndarray, draws: Draws | None) -> tuple[np.ndarray, ...]:
+        options = self.spec.features
+        played = clips if isinstance(clips, _PlayedClips) else None
         transcripts, matrices, computed = [], [], []
-        for index in indices:
-            sample = clips.samples[index]
-            labels = self.spec.alphabet.encode(sample.transcript)
-            needed = frames_needed(labels)
-            stored = self.cache.get(sample) if self.cache else None
-            matrix = np.frombuffer(stored or b"", np.float32).reshape(-1, features.NUM_COEFFICIENTS)
-            if len(matrix) < needed:
-                matrix = self._features(sample, needed)
-                computed.append((sample, matrix))
+        for index in indices.tolist():
+            sample, factor = clips.samples[index], float(played.speeds[index]) if played else 1.0
+            labels, needed = self._spelt(sample)
+            chain = self._augmenter.nothing()
+            if draws:
+                chain = self._augmenter.draw(draws.seed, draws.epoch, index, draws.clock, needed)
+            cache = None if chain.needs_audio else self.cache
+            matrix = cache.get(sample, factor) if cache else None
+            if matrix is None or len(matrix) < needed:
+                samples = self._samples(sample, factor, needed)
+                matrix, frames = chain.extract(samples), features.count_frames(len(samples), options)
+                computed += [(sample, factor, matrix)] if cache else []
+            else:
+                frames = len(matrix)
             if self._trim:  # from here on, the set knows the length that is really trained on
-                length = features.samples_for(len(matrix), self.spec.features)
-                clips.seconds[index] = length / self.spec.features.audio_sample_rate
+                clips.seconds[index] = features.samples_for(frames, options) / options.audio_sample_rate
+            if played and played.stand_ins:
+                matrix = np.resize(matrix, (clips.frames[index], options.feature_size))
             transcripts.append(np.array(labels, np.int32))
-            matrices.append(matrix)
+            matrices.append(chain.finish(matrix))
         if self.cache and computed:
-            self.cache.put((sample, matrix.tobytes()) for sample, matrix in computed)
-        return *_padded(matrices), *_padded(transcripts)
+            self.cache.put(computed)
+        longest = max(map(len, matrices))
+        return (
+            *_padded(matrices, (padded_frames(longest), options.feature_size), np.float32),
+            *_padded(transcripts, (max(map(len, transcripts)),), np.int32),
+        )
 
-    def _features(self, sample: Sample, frames_at_least: int) -> np.ndarray:
+    def _samples(self, sample: Sample, factor: float, frames_at_least: int) -> np.ndarray:
         options = self.spec.features
         changed = "It has changed since the corpus was checked. Restore it, or run the same command to skip it."
         try:
-            samples = sample.read(options.audio_sample_rate).samples
+            samples = speed.played_at(sample.read(options.audio_sample_rate).samples, factor, options)
         except AudioError as error:
             raise UserError(f"{sample.place}: {error} {changed}") from None
         if features.count_frames(len(samples), options) < frames_at_least:
             raise UserError(f"{sample.place}: {sample.name} is too short for its transcript. {changed}")
-        if self._trim:
-            samples = self._trim(samples, features.samples_for(frames_at_least, options))
-        return features.mfcc(samples, options)
+        return self._trim(samples, features.samples_for(frames_at_least, options)) if self._trim else samples
 
 
-def _padded(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    lengths = np.array([len(array) for array in arrays], np.int32)
-    padded = np.zeros((len(arrays), lengths.max(), *arrays[0].shape[1:]), arrays[0].dtype)
+def _padded(arrays: list[np.ndarray], shape: tuple[int, ...], dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    padded: np.ndarray = np.zeros((len(arrays), *shape), dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array
-    return padded, lengths
+    return padded, np.array([len(array) for array in arrays], np.int32)
