@@ -1,50 +1,66 @@
 """A model and a set of clips -> loss, WER and CER."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from deepspeech_tf import batching, console, scoring
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.config.schema import TestOptions
 from deepspeech_tf.console import count, log
-from deepspeech_tf.ctc import ctc_loss
 from deepspeech_tf.decoding.base import Decoder
+from deepspeech_tf.kernels.ctc import ctc_loss
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.memory import out_of_memory_explained
-from deepspeech_tf.pipeline import BATCH_SPEC, Batch, Pipeline
+from deepspeech_tf.pipeline import Batch, Pipeline, batch_spec
+from deepspeech_tf.runtime import on_replicas
 from deepspeech_tf.scoring import Evaluation
 
 
 class Evaluator:
     def __init__(self, model: keras.Model, strategy: Any, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
+        self._replicas = len(strategy.extended.worker_devices)
 
-        def forward(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
-            logits = model(batch.features, batch.lengths)
-            return logits, ctc_loss(logits, batch.lengths, batch.labels, batch.label_lengths)
+        def forward(batch: Batch) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+            logits, lengths = model(batch.features, batch.lengths), pipeline.spec.output_frames(batch.lengths)
+            return logits, lengths, ctc_loss(logits, lengths, batch.labels, batch.label_lengths)
 
         self._forward = tf.function(
-            lambda batch: strategy.run(forward, (batch,)), input_signature=[BATCH_SPEC], autograph=False
+            lambda batches: on_replicas(strategy, forward, batches),
+            input_signature=[[batch_spec(pipeline.spec.features)] * self._replicas],
+            autograph=False,
         )
+
+    def logits(self, clips: ClipSet, batch_size: int) -> Iterator[tuple[int, np.ndarray, float]]:
+        """Each clip once: its index, its logits [frames, classes] and its loss. Each replica takes whole batches."""
+        plan = batching.in_order(len(clips), batch_size)
+        batches = console.progress(self._pipeline.batches(clips, plan), f"Scoring {clips.name}", len(plan), "batches")
+        planned = zip(plan, batches, strict=True)
+        while group := list(itertools.islice(planned, self._replicas)):
+            fillers = [group[0][1]] * (self._replicas - len(group))
+            with out_of_memory_explained(clips, group[-1][0]):
+                results = self._forward([*(batch for _, batch in group), *fillers])
+                arrays = [[tensor.numpy() for tensor in result] for result in results[: len(group)]]
+            for (indices, _), (logits, lengths, losses) in zip(group, arrays, strict=True):
+                for column, index in enumerate(indices):
+                    yield int(index), logits[: lengths[column], column], float(losses[column])
 
     def evaluate(
         self,
         clips: ClipSet,
         batch_size: int,
         decoder: Decoder,
-        between_batches: Callable[[], None] = lambda: None,
+        between_clips: Callable[[], None] = lambda: None,
     ) -> Evaluation:
-        plan = batching.in_order(len(clips), batch_size)
-        batches = console.progress(self._pipeline.batches(clips, plan), f"Scoring {clips.name}", len(plan), "batches")
         results = []
-        for indices, batch in zip(plan, batches, strict=True):
-            with out_of_memory_explained(clips, indices):
-                logits, losses = (tensor.numpy() for tensor in self._forward(batch))
-            for column, (index, length) in enumerate(zip(indices, batch.lengths.numpy(), strict=True)):
-                sample, text = clips.samples[index], decoder.decode(logits[:length, column])
-                results.append(scoring.score_clip(sample.name, sample.transcript, text, float(losses[column])))
-            between_batches()
+        for index, logits, loss in self.logits(clips, batch_size):
+            sample = clips.samples[index]
+            results.append(scoring.score_clip(sample.name, sample.transcript, decoder.decode(logits), loss))
+            between_clips()
         if spoilt := [clip.wav_filename for clip in results if not math.isfinite(clip.loss)]:
             log.warning(
                 "The loss is not finite for %s of %s, left out of the mean loss: %s%s",

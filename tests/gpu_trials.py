@@ -2,7 +2,7 @@
 
     python tests/gpu_trials.py gpu|pretend FOLDER
 
-`pretend` keeps this code exercised with no GPU. Keras is told that there is one, and wherever the cuDNN
+`pretend` keeps this code exercised with no GPU. TensorFlow reports one, and wherever a cuDNN
 op has to run, plain ops stand in for it. That says nothing about cuDNN itself.
 """
 
@@ -10,39 +10,20 @@ import contextlib
 import json
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
+import cudnn_stand_ins
 from deepspeech_tf import api, runtime
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.lstm import FastLSTM
+from deepspeech_tf.kernels.recurrent import FastLSTM
 from deepspeech_tf.models.build import build_model
 from deepspeech_tf.training.step import TrainStep
 
 LENGTHS = [37, 50, 1, 23]
 SIZE, UNITS = 24, 40
-
-
-def plain_cudnn(*, input, input_h, input_c, params, sequence_lengths, time_major, **_):
-    """CudnnRNNV3 for one batch-major LSTM layer. `params` is W, R and two biases, each in the order i, f, c, o."""
-    assert not time_major
-    size, units = input.shape[-1], input_h.shape[-1]
-    w, r, biases = tf.split(params, [4 * units * size, 4 * units * units, 8 * units])
-    w, r, bias = tf.reshape(w, [4 * units, size]), tf.reshape(r, [4 * units, units]), tf.add_n(tf.split(biases, 2))
-
-    def frame(state, inputs):
-        (h, c), (x, live) = state, inputs
-        gates = tf.matmul(x, w, transpose_b=True) + tf.matmul(h, r, transpose_b=True) + bias
-        i, f, g, o = tf.split(gates, 4, axis=1)
-        new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
-        return tf.where(live, tf.sigmoid(o) * tf.tanh(new_c), h), tf.where(live, new_c, c)
-
-    live = tf.transpose(tf.sequence_mask(sequence_lengths, tf.shape(input)[1]))[:, :, None]
-    hs, cs = tf.scan(frame, (tf.transpose(input, [1, 0, 2]), live), (input_h[:, 0], input_c[:, 0]))
-    return tf.transpose(tf.where(live, hs, 0.0), [1, 0, 2]), hs[-1][:, None], cs[-1][:, None], None, None
 
 
 def lstm_results(use_cudnn, device):
@@ -112,7 +93,7 @@ def main(kind, folder):
         tf.config.list_logical_devices = lambda kind=None: listed("CPU" if kind == "GPU" else kind)
 
     found = {"step operations": step_operations(config, strategy)}
-    with contextlib.nullcontext() if real else mock.patch.object(tf.raw_ops, "CudnnRNNV3", plain_cudnn):
+    with contextlib.nullcontext() if real else cudnn_stand_ins.standing_in():
         found["lstm errors"] = lstm_errors("/GPU:0" if real else "/CPU:0")
         found["loss as received"] = api.evaluate(test_files=options["test_files"], **model)[0].loss
         found["loss after training"] = api.train(**options)[0].loss

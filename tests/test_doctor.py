@@ -196,9 +196,9 @@ def test_trials_run_on_a_logical_cpu_and_agree_with_the_first(real_trials):
     assert [trial.name for trial in tried.done] == ["matrix product", "convolution", "LSTM step", "CTC loss"]
     assert all(trial.difference < 1e-5 and trial.seconds > 0 for trial in tried.done)
     assert "running the LSTM step on CPU:1" in stages
-    # The check for cuDNN can fail: the CPU's LSTM does not use it.
-    [slow] = [finding for finding in trial_rules.findings(tried, "error") if finding.id == "slow-kernel"]
-    assert "LSTM" in slow.cause
+    # The check for cuDNN can fail: the CPU's LSTM and loss do not use it.
+    lstm, ctc = [finding for finding in trial_rules.findings(tried, "error") if finding.id == "slow-kernel"]
+    assert ("LSTM" in lstm.cause, "CTC" in ctc.cause) == (True, True)
 
 
 def test_lstm_trial_is_traced_with_cudnn_beside_a_gpu(monkeypatch):

@@ -1,16 +1,13 @@
-"""The LSTM layer, the loss, the network and the training step."""
+"""The network and the training step."""
 
 import numpy as np
 import pytest
 
 from deepspeech_tf.alphabet import ENGLISH
-from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.ctc import ctc_loss
-from deepspeech_tf.lstm import FastLSTM
 from deepspeech_tf.models.build import build_model, named_weights
-from deepspeech_tf.models.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.pipeline import Batch
 from deepspeech_tf.training.step import TrainStep
 
@@ -35,33 +32,6 @@ def snapshot(step):
     return {name: value.numpy() for name, value in {**named_weights(step.model), **step.optimizer.state}.items()}
 
 
-@pytest.mark.parametrize("unroll", [False, True])
-def test_lstm_equals_keras_in_outputs_and_gradients(unroll):
-    random = np.random.default_rng(0)
-    x, h, c, dy = (tf.constant(random.normal(size=s), tf.float32) for s in ((9, 3, 5), (3, 7), (3, 7), (9, 3, 7)))
-    ours, stock = FastLSTM(7), keras.layers.LSTM(7, return_sequences=True, return_state=True, use_cudnn=False)
-    ours.build(x.shape)
-    stock.build(x.shape)
-    stock.set_weights([random.normal(0, 0.4, weight.shape) for weight in stock.weights])
-    ours.set_weights(stock.get_weights())
-
-    def stock_time_major():
-        outputs, *state = stock(tf.transpose(x, [1, 0, 2]), initial_state=[h, c])
-        return tf.transpose(outputs, [1, 0, 2]), *state
-
-    @tf.function
-    def results(run, layer):
-        with tf.GradientTape() as tape:
-            tape.watch([x, h, c])
-            outputs, last_h, last_c = run()
-            loss = tf.reduce_sum(outputs * dy) + tf.reduce_sum(last_h**2) + tf.reduce_sum(last_c**3)
-        return outputs, last_h, last_c, *tape.gradient(loss, [x, h, c, *layer.weights])
-
-    found = results(lambda: ours(x, state=[h, c], unroll=unroll), ours)
-    for one, other in zip(found, results(stock_time_major, stock), strict=True):
-        np.testing.assert_allclose(one, other, atol=3e-5, rtol=1e-4)
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_step_traced_for_a_gpu_holds_cudnn_and_no_loop(monkeypatch):
     on_cpu = make_step().operation_types()
@@ -69,27 +39,9 @@ def test_step_traced_for_a_gpu_holds_cudnn_and_no_loop(monkeypatch):
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: [gpu])
     on_gpu = make_step().operation_types()
     loops = {"While", "StatelessWhile"}
-    assert {"CudnnRNNV3", "CudnnRNNBackpropV3", "CTCLoss"} <= on_gpu
+    assert {"CudnnRNNV3", "CudnnRNNBackpropV3", "CTCLossV2"} <= on_gpu
     assert not on_gpu & loops
-    assert on_cpu & loops
     assert "CudnnRNNV3" not in on_cpu
-
-
-def test_loss_and_gradient_equal_tensorflows_dense_ctc_with_label_zero():
-    batch = make_batch([12, 9])
-    logits = tf.constant(np.random.default_rng(0).normal(size=(12, 2, 29)), tf.float32)
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(logits)
-        ours = ctc_loss(logits, *batch[1:])
-        dense = tf.nn.ctc_loss(batch.labels, logits, batch.label_lengths, batch.lengths, blank_index=-1)
-    np.testing.assert_allclose(ours, dense, rtol=1e-5)
-    np.testing.assert_allclose(tape.gradient(ours, logits), tape.gradient(dense, logits), atol=1e-4)
-
-
-def test_loss_stays_finite_when_logits_are_far_apart():
-    logits = np.zeros((12, 1, 29), np.float32)
-    logits[:, :, 28] = 200
-    assert 790 < float(ctc_loss(tf.constant(logits), *make_batch([12])[1:])[0]) < 800
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
@@ -161,15 +113,3 @@ def test_frozen_layers_get_no_backward_pass():
     changed = {name.split("/")[0] for name, value in snapshot(step).items() if not np.array_equal(value, before[name])}
     assert changed == {"layer_5", "layer_6"}
     assert "SigmoidGrad" in make_step().operation_types() - step.operation_types()
-
-
-@pytest.mark.parametrize("rate", [0.05, 0.3])
-def test_fused_dropout_equals_autodiff_and_drops_its_share(rate):
-    x, seed = tf.random.stateless_normal([301, 111], [1, 2], stddev=15), tf.constant([3, 4], tf.int64)
-    factors = dropout_factors(x, rate, seed)
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(x)
-        fused, plain = clipped_relu_with_dropout(x, 20.0, rate, seed), tf.minimum(tf.nn.relu(x), 20.0) * factors
-    assert np.array_equal(fused, plain)
-    np.testing.assert_allclose(tape.gradient(fused, x, x), tape.gradient(plain, x, x), rtol=1e-6)
-    assert (np.mean(factors == 0), np.mean(factors)) == pytest.approx((rate, 1), abs=0.01)

@@ -44,7 +44,7 @@ def rows(diagnosis: Diagnosis) -> list[Row]:
         for trial in tried.done:
             times = f"{trial.seconds * 1e3:.1f} ms (CPU {trial.cpu_seconds * 1e3:.1f} ms"
             times += f", first run {console.duration(trial.first_seconds)})"
-            kernel = {"CudnnRNNV3": " with cuDNN", "CTCLoss": " (its kernel runs on the CPU)"}.get(trial.kernel, "")
+            kernel = " with cuDNN" if trial.kernel else ""
             found.append((f"Trials on {tried.device}", f"{trial.name}{kernel}: {times}, {trials.agreement(trial)}"))
     return found
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.ctc import ctc_loss
-from deepspeech_tf.lstm import FastLSTM
+from deepspeech_tf.kernels.ctc import ctc_loss
+from deepspeech_tf.kernels.native import plain_ops
+from deepspeech_tf.kernels.recurrent import FastLSTM
 
 BATCH, FRAMES, WIDTH, CLASSES = 16, 100, 512, 29
 TIMED_RUNS = 2
@@ -64,7 +65,7 @@ def lstm_step(random: np.random.Generator, on_gpu: bool) -> tuple[Step, list[np.
 
 def ctc(random: np.random.Generator, on_gpu: bool) -> tuple[Step, list[np.ndarray]]:
     def step(logits: tf.Tensor, lengths: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-        losses = ctc_loss(logits, lengths, labels, lengths // 5)
+        losses = ctc_loss(logits, lengths, labels, lengths // 5, use_cudnn=on_gpu)
         return [losses, *tf.gradients(losses, [logits])]
 
     labels = random.integers(0, CLASSES - 1, (BATCH, FRAMES // 5), np.int32)
@@ -97,7 +98,8 @@ def trace(workload: Workload, on_gpu: bool) -> tuple[Any, list[tf.Tensor]]:
     """The workload as a graph, and its inputs, which are the same on every call."""
     step, arrays = workload(np.random.default_rng(0), on_gpu)
     inputs = [tf.identity(array) for array in arrays]  # unlike tf.constant, this copies to the device
-    return tf.function(step, autograph=False).get_concrete_function(*inputs), inputs
+    with plain_ops():  # the tuned CPU kernels would first have to compile
+        return tf.function(step, autograph=False).get_concrete_function(*inputs), inputs
 
 
 def operations(function: Any) -> frozenset[str]:

@@ -8,7 +8,7 @@ from deepspeech_tf.doctor import child
 
 # A card that is newer than TensorFlow compiles kernels for up to 30 minutes, in one step.
 PATIENCE_FACTOR = 18
-_KERNELS = ("CudnnRNNV3", "CTCLoss")
+_KERNELS = ("CudnnRNNV3", "CTCLossV2")
 
 
 @dataclass(frozen=True)

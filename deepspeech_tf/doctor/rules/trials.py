@@ -76,7 +76,7 @@ def findings(trials: Trials, severity: Severity) -> Iterator[Finding]:
                 'See whether "nvidia-smi" shows another job on it, and plug a laptop in. If the card is just '
                 "weak, train with --device cpu.",
             )
-        expected = {"LSTM step": "CudnnRNNV3", "CTC loss": "CTCLoss"}.get(trial.name, "")
+        expected = {"LSTM step": "CudnnRNNV3", "CTC loss": "CTCLossV2"}.get(trial.name, "")
         if trial.kernel != expected:
             yield Finding(
                 "slow-kernel",

@@ -1,0 +1,230 @@
+"""The recurrent layers, the CTC loss and dropout: each of their kernels against Keras's or TensorFlow's own."""
+
+import contextlib
+import logging
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import cudnn_stand_ins
+from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.kernels import ctc, native
+from deepspeech_tf.kernels.ctc import ctc_loss
+from deepspeech_tf.kernels.recurrent import FastGRU, FastLSTM
+
+STOCK = {FastLSTM: keras.layers.LSTM, FastGRU: keras.layers.GRU}
+LOOPS = {"While", "StatelessWhile"}
+PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+def reported_gpu():
+    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
+    return mock.patch.object(tf.config, "list_logical_devices", lambda kind=None: [gpu])
+
+
+@pytest.fixture(params=["tuned", "plain", "cudnn"])
+def kernel(request):
+    contexts = {"tuned": [], "plain": [native.plain_ops()], "cudnn": [reported_gpu(), cudnn_stand_ins.standing_in()]}
+    with contextlib.ExitStack() as stack:
+        for context in contexts[request.param]:
+            stack.enter_context(context)
+        yield request.param
+
+
+def noise(*shape, scale=1.0):
+    return tf.constant(np.random.default_rng(shape).normal(0, scale, shape), tf.float32)
+
+
+def operations(function, *specs):
+    graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph.as_graph_def()
+    return {node.op for node in (*graph.node, *(node for each in graph.library.function for node in each.node_def))}
+
+
+def built(kind, units, size=5, **options):
+    layer = kind(units, **options)
+    layer.build((None, None, size))
+    layer.set_weights([noise(*weight.shape, scale=units**-0.5) for weight in layer.weights])
+    return layer
+
+
+def results_and_gradients(run, layer, x, state):
+    @tf.function(autograph=False, input_signature=[tf.TensorSpec([None, None, x.shape[2]])])
+    def traced(x):
+        with tf.GradientTape() as tape:
+            tape.watch([x, *state])
+            results = [tf.cast(result, tf.float32) for result in run(x)]
+            loss = sum(tf.reduce_sum(tf.sin(result + index)) for index, result in enumerate(results))
+        return *results, *tape.gradient(loss, [x, *state, *layer.weights])
+
+    return [result.numpy() for result in traced(x)]
+
+
+def assert_equals_keras(kind, shape, units, tolerance=2e-5, dtype="float32", unroll=False):
+    x, state = noise(*shape), [noise(shape[1], units), -noise(shape[1], units) / 2][: kind.STATES]
+    ours = built(kind, units, dtype=dtype)
+    stock = built(STOCK[kind], units, return_sequences=True, return_state=True, use_cudnn=False)
+
+    def run_stock(x):
+        outputs, *last = stock(tf.transpose(x, [1, 0, 2]), initial_state=state)
+        return tf.transpose(outputs, [1, 0, 2]), *last
+
+    def run(x):
+        results = ours(tf.ensure_shape(x, shape) if unroll else x, state=state, unroll=unroll)
+        assert {result.dtype.name for result in results} == {ours.compute_dtype}
+        return results
+
+    pairs = zip(*(results_and_gradients(*each, x, state) for each in ((run, ours), (run_stock, stock))), strict=True)
+    for found, expected in pairs:
+        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_recurrent_layer_equals_keras_in_outputs_and_gradients(kind, kernel):
+    assert_equals_keras(kind, (9, 3, 5), 7)
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_unrolled_layer_equals_keras_and_is_plain(kind):
+    assert_equals_keras(kind, (3, 2, 5), 7, unroll=True)
+    layer = built(kind, 7)
+    assert not operations(lambda: layer(noise(3, 2, 5), unroll=True)) & (LOOPS | PYTHON)
+
+
+@pytest.mark.parametrize(("kind", "policy"), [(FastLSTM, "mixed_bfloat16"), (FastGRU, "mixed_float16")])
+def test_mixed_precision_is_near_float32(kind, policy, kernel):
+    assert_equals_keras(kind, (6, 3, 5), 8, tolerance=0.03, dtype=policy)
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_empty_batches_and_clips_give_finite_gradients(kind, kernel):
+    layer = built(kind, 4)
+
+    @tf.function(autograph=False, input_signature=[tf.TensorSpec([None, None, 5]), tf.TensorSpec([None], tf.int32)])
+    def run(x, lengths):
+        with tf.GradientTape() as tape:
+            outputs = layer(x, lengths=lengths)[0]
+            real = outputs * tf.transpose(tf.sequence_mask(lengths, tf.shape(x)[0], tf.float32))[:, :, None]
+        return outputs, tape.gradient(real, layer.weights)
+
+    for frames, lengths in ((3, []), (0, []), (0, [0]), (3, [0, 0])):
+        outputs, gradients = run(tf.ones([frames, len(lengths), 5]), np.int32(lengths))
+        assert outputs.shape == (frames, len(lengths), 4)
+        assert not any(np.any(gradient) for gradient in gradients)
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_cudnn_gets_the_parameters_that_keras_gives_it(kind):
+    given = []
+
+    def record(*, input, input_h, params, **_):
+        given.append(params.numpy())
+        return input, input_h, input_h, None, None
+
+    with reported_gpu(), mock.patch.object(tf.raw_ops, "CudnnRNNV3", record):
+        built(kind, 5)(noise(2, 2, 5))
+        built(STOCK[kind], 5, use_cudnn=True)(noise(2, 2, 5))
+    if kind is FastLSTM or tf.sysconfig.get_build_info()["is_cuda_build"]:  # Keras orders a GRU's gates only there
+        assert np.array_equal(*given)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("kind", STOCK)
+def test_layer_traced_for_a_gpu_holds_cudnn_and_no_loop(kind, policy):
+    layer = built(kind, 8, dtype=policy)
+
+    def gradients(x, lengths):
+        with tf.GradientTape() as tape:
+            outputs = layer(x, lengths=lengths)[0]
+        return tape.gradient(outputs, layer.weights)
+
+    with reported_gpu():
+        found = operations(gradients, tf.TensorSpec([None, None, 5]), tf.TensorSpec([None], tf.int32))
+    assert {"CudnnRNNV3", "CudnnRNNBackpropV3"} <= found
+    assert not found & (LOOPS | PYTHON | {"Assert"})
+
+
+def loss_and_gradient(logits, lengths, texts, loss=ctc_loss):
+    labels = np.zeros((len(texts), max(map(len, texts), default=0)), np.int32)
+    for row, text in zip(labels, texts, strict=True):
+        row[: len(text)] = text
+
+    @tf.function(autograph=False)
+    def run(logits, *targets):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            losses = loss(logits, *targets)
+        return losses, tape.gradient(losses, logits, tf.range(1, len(texts) + 1, dtype=losses.dtype))
+
+    return [each.numpy() for each in run(logits, np.int32(lengths), labels, np.int32([len(text) for text in texts]))]
+
+
+def tensorflows_loss(logits, lengths, labels, label_lengths):
+    indices = tf.where(tf.sequence_mask(label_lengths))
+    sparse = tf.SparseTensor(indices, tf.gather_nd(labels, indices), tf.shape(labels, tf.int64))
+    return tf.compat.v1.nn.ctc_loss(sparse, tf.cast(logits, tf.float64), lengths)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "texts"),
+    [([12, 9, 5, 1], [[0, 3, 3, 0], [0, 3], [2, 2, 2], [1]]), ([700, 40], [[0, 1, 1] * 100, [2]])],
+    ids=["usual", "long text"],
+)
+def test_loss_and_gradient_equal_tensorflows(lengths, texts, kernel):
+    logits = noise(max(lengths), len(lengths), 6, scale=3) + np.float32([0, 0, 0, 0, 0, 9])
+    losses, gradient = loss_and_gradient(logits, lengths, texts)
+    expected_losses, expected_gradient = loss_and_gradient(logits, lengths, texts, tensorflows_loss)
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(gradient, expected_gradient, atol=1e-4)
+
+
+def test_loss_of_no_text_is_that_of_all_blanks(kernel):
+    logits = noise(7, 2, 4)
+    losses, gradient = loss_and_gradient(logits, [5, 7], [[], [1]])
+    assert losses[0] == pytest.approx(-np.sum(tf.nn.log_softmax(logits)[:5, 0, -1]), rel=1e-5)
+    np.testing.assert_allclose(gradient[:5, 0], tf.nn.softmax(logits)[:5, 0] - [0, 0, 0, 1], atol=1e-5)
+
+
+def test_loss_stays_right_when_logits_are_far_apart(kernel):
+    logits = tf.zeros([12, 1, 29]) + 200 * tf.one_hot(28, 29)
+    losses, gradient = loss_and_gradient(logits, [12], [[0, 3, 3, 0]])
+    expected_losses, expected_gradient = loss_and_gradient(logits, [12], [[0, 3, 3, 0]], tensorflows_loss)
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-4)
+    np.testing.assert_allclose(gradient, expected_gradient, atol=1e-3)
+
+
+def test_only_clips_with_a_finite_loss_pass_a_gradient(kernel):
+    logits = noise(6, 7, 5).numpy()
+    logits[4:, 0] = logits[2, 1, 0] = np.nan  # in the first clip's padding, and inside the second
+    losses, gradient = loss_and_gradient(logits, [4, 6, 2, 2, 0, 0, 3], [[1], [1], [1, 1], [1, 2, 3], [1], [], [2]])
+    assert np.isfinite(losses).tolist() == [True, False, False, False, False, True, True]
+    assert losses[2:6].tolist() == [np.inf, np.inf, np.inf, 0]
+    assert np.isfinite(gradient).all()
+    assert gradient.any(axis=(0, 2)).tolist() == [True, False, False, False, False, False, True]
+
+
+def test_loss_of_an_empty_batch(kernel):
+    losses, gradient = loss_and_gradient(tf.zeros([3, 0, 5], tf.bfloat16), [], [])
+    assert (losses.shape, losses.dtype, gradient.shape) == ((0,), np.float32, (3, 0, 5))
+
+
+def test_gpu_leaves_cudnn_only_for_a_batch_that_it_cannot_take_and_says_so(caplog):
+    ctc._announce_host.cache_clear()
+    with reported_gpu(), cudnn_stand_ins.standing_in(), mock.patch.object(ctc, "log", logging.getLogger("ctc")):
+        loss_and_gradient(noise(300, 1, 3), [300], [[0, 1] * 127 + [0]])
+        assert not caplog.messages
+        for _ in range(2):
+            loss_and_gradient(noise(300, 1, 3), [300], [[0, 1] * 128])
+    [message] = caplog.messages
+    assert "1 to 255 labels" in message
+
+
+def test_loss_traced_for_a_gpu_keeps_the_logits_there():
+    specs = [tf.TensorSpec([None, None, 5]), *(tf.TensorSpec([None] * rank, tf.int32) for rank in (1, 2, 1))]
+    with reported_gpu():
+        graph = tf.function(ctc_loss, autograph=False).get_concrete_function(*specs).graph
+    [choice] = [op for op in graph.get_operations() if op.type in {"If", "StatelessIf"}]
+    usual = [*graph.get_operations(), *choice._true_graph.get_operations()]
+    assert "CTCLossV2" in {op.type for op in usual}
+    assert not {op.type for op in usual} & (LOOPS | PYTHON | {"CTCLoss"})
+    assert not [op for op in usual if "CPU" in op.device and any(each.dtype.is_floating for each in op.inputs)]
