@@ -50,7 +50,7 @@ def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
     from deepspeech_tf.memory import out_of_memory_explained
     from deepspeech_tf.transcription import Transcriber
 
-    devices = runtime.start(config.devices)
+    devices = runtime.start(config.devices, one_device=True)
     spec, weights = load_for_use(config)
     decoder = build_decoder(config.decoding, spec.alphabet)
     log.info("Transcribing with %s.", decoder.description)

@@ -11,23 +11,23 @@ from deepspeech_tf.checkpoints import sources
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.models import describe_network, is_recurrent
 from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.evaluation import Evaluator
 from deepspeech_tf.export.plan import check_export, check_source_survives
 from deepspeech_tf.export.write import export_model
-from deepspeech_tf.manifests.check import check_corpus, describe_set
-from deepspeech_tf.manifests.corpus import Listing
+from deepspeech_tf.manifests.corpus import Corpus, Listing
 from deepspeech_tf.memory import out_of_memory_explained
-from deepspeech_tf.models.build import build_model, load_weights
+from deepspeech_tf.models.build import build_model, count_parameters, load_weights
 from deepspeech_tf.pipeline import Pipeline
 from deepspeech_tf.report.page import write_report
-from deepspeech_tf.runtime import PRECISION, Runtime
+from deepspeech_tf.runtime import Runtime
 from deepspeech_tf.scoring import Evaluation
 from deepspeech_tf.training import origin
 from deepspeech_tf.training.loop import Trainer
-from deepspeech_tf.training.setup import Setup, prepare
+from deepspeech_tf.training.setup import Setup, prepare, usable_clips
 from deepspeech_tf.training.summaries import summary_folder
 from deepspeech_tf.transcription import Transcriber
 
@@ -55,18 +55,23 @@ def _checked_for_later(config: Config, spec: ModelSpec) -> Decoder:
     return build_decoder(config.decoding, spec.alphabet)
 
 
+def evaluator_for(
+    config: Config, listings: Sequence[Listing], devices: Runtime, spec: ModelSpec, weights: Mapping[str, np.ndarray]
+) -> tuple[Evaluator, Corpus]:
+    pipeline = Pipeline(spec, config.data)
+    corpus, precision = usable_clips(config, listings, spec), devices.precision_for(spec.model)
+    with devices.strategy.scope():
+        model = build_model(spec, weights, precision=precision)
+    return Evaluator(model, devices.strategy, pipeline), corpus
+
+
 def _use_checkpoint(config: Config, listings: Sequence[Listing], devices: Runtime, show: Show) -> list[Evaluation]:
     spec, weights = sources.load_for_use(config)
     decoder = _checked_for_later(config, spec)
     evaluations = []
     if listings:
-        pipeline = Pipeline(spec, config.data)
-        corpus = check_corpus(listings, spec.alphabet, spec.features, config.data, alphabet_is_fixed=True)
-        for clips in corpus.sets:
-            log.info("%s", describe_set(clips))
-        with devices.strategy.scope():
-            model = build_model(spec, weights)
-        evaluations = Evaluator(model, devices.strategy, pipeline).test(corpus.sets, config.testing, decoder, show)
+        evaluator, corpus = evaluator_for(config, listings, devices, spec, weights)
+        evaluations = evaluator.test(corpus.sets, config.testing, decoder, show)
     _export_and_infer(config, spec, weights, decoder, devices, show)
     return evaluations
 
@@ -116,15 +121,15 @@ def _begin(
     decoder = _checked_for_later(config, start.spec)
     setup = prepare(config, listings, devices, start, store.folder)
     spec, progress = setup.spec, setup.progress
+    if progress.epoch < progress.run_start_epoch + config.training.epochs and not progress.stopped_early:
+        setup.rehearse()
     if not start.resumed:
         store.clear_for_new_run()
     runlog.rewind(store.folder, progress.epoch, progress.step)
     resolved = dataclasses.replace(
-        config,
-        model=spec.model,
-        features=spec.features,
+        setup.config,
         text=dataclasses.replace(config.text, bytes_output_mode=spec.alphabet.bytes_mode),
-        training=dataclasses.replace(config.training, learning_rate=progress.initial_learning_rate),
+        optimizer=dataclasses.replace(config.optimizer, learning_rate=progress.initial_learning_rate),
     )
     files.write_text(store.folder / runlog.CONFIG_FILE, resolved.to_yaml())
     sources.write_alphabet_beside(store.folder, spec.alphabet)
@@ -143,9 +148,10 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
         versions=runlog.package_versions(),
         visible_devices=devices.visible,
         devices=devices.used,
-        lstm_kernel=devices.lstm_kernel,
-        precision=PRECISION,
-        parameters=setup.model.count_params(),
+        network=describe_network(setup.spec.model),
+        lstm_kernel=devices.lstm_kernel if is_recurrent(setup.spec.model) else None,
+        precision=setup.precision,
+        parameters=count_parameters(setup.model),
         source=progress.source[0] if progress.source else None,
         train_clips=len(trainer.clips),
         train_audio_seconds=float(trainer.clips.seconds.sum()),
@@ -155,8 +161,10 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
     hint, steady = trainer.meter.hint, trainer.meter.steady
     runlog.append(store.folder, "stop", epoch=progress.epoch, step=progress.step, reason=reason, hint=hint)
     log.info("Training stopped after %s, since %s.", count(progress.epoch, "epoch"), reason)
-    if progress.best_dev_loss is not None:
-        log.info("The best dev loss is %.3f, from epoch %d.", progress.best_dev_loss, progress.best_epoch)
+    if progress.best_score:
+        figure = progress.best_score[0]
+        best = f"loss is {figure:.3f}" if progress.best_by == "loss" else f"{progress.best_by.upper()} is {figure:.1%}"
+        log.info("The best dev %s, from epoch %d.", best, progress.best_epoch)
         if progress.best_epoch <= progress.run_start_epoch < progress.epoch:
             log.warning(
                 "No epoch of this run beat that earlier one, so tests and exports still use it. "
@@ -164,9 +172,9 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
             )
     if steady.batches:
         log.info(
-            "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s.",
+            "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s in %s.",
             *(duration(steady.seconds), steady.audio_seconds / steady.seconds),
-            *(100 * steady.input_wait_seconds / steady.seconds, devices),
+            *(100 * steady.input_wait_seconds / steady.seconds, devices, setup.precision),
         )
 
 

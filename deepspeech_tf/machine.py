@@ -1,5 +1,6 @@
 """The processor and memory of this machine."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -36,12 +37,44 @@ def total_memory_bytes() -> int | None:
         return total
 
 
-def peak_memory_bytes() -> int | None:
-    if sys.platform == "win32":
+def _kernel_figure(path: str, name: str) -> int | None:
+    """From one of Linux's "name: number [kB]" tables, in bytes."""
+    with contextlib.suppress(OSError):
+        for words in map(str.split, Path(path).read_text().splitlines()):
+            if words and words[0].rstrip(":") == name:
+                return int(words[1]) * (1024 if words[-1] == "kB" else 1)
+    return None
+
+
+def resident_bytes() -> int | None:
+    return _kernel_figure("/proc/self/status", "VmRSS")
+
+
+def available_memory_bytes() -> int | None:
+    """What this process could take on top of what it has, within its container's limit."""
+    free, total = _kernel_figure("/proc/meminfo", "MemAvailable"), total_memory_bytes()
+    if free is None or total is None:
         return None
+    return min(free, total - (_kernel_figure("/sys/fs/cgroup/memory.stat", "anon") or 0))
+
+
+def peak_memory_bytes() -> int | None:
+    """The most that this process has held, since it began or since `forget_peak_memory`."""
+    if (peak := _kernel_figure("/proc/self/status", "VmHWM")) or sys.platform == "win32":
+        return peak
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def forget_peak_memory() -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def cpu_has_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))
 
 
 def keep_freed_memory() -> None:

@@ -12,6 +12,13 @@ from deepspeech_tf.manifests.corpus import ClipSet
 
 # A GPU that is full often fails in these words, and not as "resource exhausted".
 _LIKELY_MEMORY = ("Rnn", "Dst tensor is not initialized", "dnn implementation", "out of memory")
+_OTHER_USERS = "`deepspeech-tf doctor` lists what else holds a GPU's memory."
+
+
+class OutOfMemory(UserError):
+    def __init__(self, cause: str, advice: str = _OTHER_USERS) -> None:
+        super().__init__(f"{cause} {advice}")
+        self.advice = advice
 
 
 @contextlib.contextmanager
@@ -26,12 +33,16 @@ def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | 
             if not words:
                 raise
             cause = f'The GPU failed ("{words[-1][:200]}"), most likely for lack of memory,'
-        advice = "while building the network. Lower --n_hidden, or use a device with more memory"
+        advice = "while building the network. Lower --n_hidden or --channels, or use a device with more memory"
         if clips is not None and indices is not None:
             longest = indices[clips.seconds[indices].argmax()]
+            fix = f"Halve --{clips.role.replace('metrics', 'dev')}_batch_size"
+            if clips.role == "train":
+                fix += (
+                    " or --train_batch_seconds and double --gradient_accumulation, which keeps the updates as they are"
+                )
             advice = (
                 f"on a batch of {count(len(indices), 'clip')}. The longest is {clips.seconds[longest]:.1f} s: "
-                f"{clips.samples[longest].name}. Halve --{clips.role.replace('metrics', 'dev')}_batch_size, or cut "
-                "the longest clips"
+                f"{clips.samples[longest].name}. {fix}, or cut the longest clips"
             )
-        raise UserError(f"{cause} {advice}. `deepspeech-tf doctor` lists what else holds a GPU's memory.") from None
+        raise OutOfMemory(f"{cause} {advice}.") from None

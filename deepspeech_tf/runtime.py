@@ -1,33 +1,75 @@
 """The startup check: which device the work runs on, said aloud, with no silent fallback."""
 
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.config.schema import DeviceOptions
+from deepspeech_tf.config.models import is_recurrent
+from deepspeech_tf.config.schema import DeviceOptions, ModelOptions
 from deepspeech_tf.console import count, log, native_noise_hidden
 from deepspeech_tf.doctor import startup
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.machine import cpu_name, usable_cores
+from deepspeech_tf.machine import cpu_has_bfloat16, cpu_name, usable_cores
+from deepspeech_tf.precision import Hardware, choose_precision
 
-PRECISION = "float32"
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
 class Runtime:
     strategy: Any  # a tf.distribute.Strategy
+    options: DeviceOptions
     visible: tuple[str, ...]
     used: tuple[str, ...]
-    on_gpu: bool
+    hardware: Hardware
+    gpu_indices: tuple[int, ...] = ()  # CUDA's, of the cards in use
     warning: str = ""  # about a fallback; worth repeating when the run ends
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.gpu_indices)
 
     @property
     def lstm_kernel(self) -> str:
         return "cuDNN" if self.on_gpu else "tuned CPU"
 
+    @property
+    def replicas(self) -> int:
+        return self.strategy.num_replicas_in_sync
+
+    @property
+    def local_replicas(self) -> range:
+        """The numbers of those that this process feeds."""
+        return range(len(self.strategy.extended.worker_devices))
+
+    @property
+    def input_devices(self) -> list[str | None]:
+        """Where each local replica's batches must be copied to, if anywhere."""
+        return [device if self.on_gpu else None for device in self.strategy.extended.worker_devices]
+
+    def precision_for(self, model: ModelOptions) -> str:
+        """Says what it is, and warns if it is not what the flags hope for."""
+        precision, warning = choose_precision(self.options, self.hardware, is_recurrent(model))
+        detail = {"float16": ", with loss scaling when training", "bfloat16": ""}.get(precision)
+        if detail is None:
+            detail = " (products in TF32 on RTX 30, A100 and newer cards)" * self.on_gpu
+        kernel = f", with the {self.lstm_kernel} {model.recurrent_kind} kernel" if is_recurrent(model) else ""
+        log.info("Computing in %s%s%s.", precision, detail, kernel)
+        if warning:
+            log.warning("%s", warning)
+        return precision
+
     def __str__(self) -> str:
-        tf32 = " (products in TF32 on RTX 30, A100 and newer cards)" if self.on_gpu else ""
-        return f"{', '.join(self.used)} with the {self.lstm_kernel} LSTM kernel, in {PRECISION}{tf32}"
+        return ", ".join(self.used)
+
+
+def on_replicas(strategy: Any, function: Callable[[Any], R], arguments: Sequence[Any]) -> Sequence[R]:
+    """Run `function` on each replica of this process, with its own of `arguments`."""
+    remaining = iter(arguments)
+    spread = strategy.experimental_distribute_values_from_function(lambda _: next(remaining))
+    return strategy.experimental_local_results(strategy.run(function, (spread,)))
 
 
 def _describe(device: Any) -> str:
@@ -52,8 +94,8 @@ def choose_device(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
     else:
         no_gpu = startup.explain_no_gpu()
         present, why = no_gpu.present, no_gpu.message
-    if options.wanted == "gpu" or (present and options.train_cudnn):
-        flag = "--device gpu" if options.wanted == "gpu" else "--train_cudnn"
+    if options.wanted == "gpu" or options.gpus or (present and options.train_cudnn):
+        flag = "--device gpu" if options.wanted == "gpu" else "--gpus" if options.gpus else "--train_cudnn"
         raise UserError(f"{flag} needs a usable GPU, and there is none.\n{why}\nFor the CPU, pass --device cpu.")
     if present:
         return False, f"The NVIDIA GPU cannot be used, so this runs on the CPU, far slower. {why}"
@@ -65,11 +107,30 @@ def choose_device(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
     return False, ""
 
 
-def _configure(options: DeviceOptions, gpus: list[Any]) -> None:
+def choose_gpus(typed: str, visible: int) -> list[int]:
+    """--gpus as CUDA's indices."""
+    if typed.lower() in ("", "all"):
+        return list(range(visible))
+    words = typed.replace(",", " ").split()
+    if not words or not all(word.isdecimal() for word in words) or len(set(map(int, words))) < len(words):
+        raise UserError(f'--gpus takes different card numbers, as in 0,2, not "{typed}".')
+    if max(map(int, words)) >= visible:
+        there = "only card 0 is" if visible == 1 else f"only cards 0 to {visible - 1} are"
+        raise UserError(f"--gpus {typed}: {there} visible. It names cards, not how many. Leave it out to use all.")
+    return [int(word) for word in words]
+
+
+def _configure(options: DeviceOptions, gpus: list[Any], cpu: Any, cpu_replicas: int) -> None:
     try:
         tf.config.set_visible_devices(gpus, "GPU")
         for gpu in gpus:
-            tf.config.experimental.set_memory_growth(gpu, True)
+            if options.memory_limit_gb:
+                limit = tf.config.LogicalDeviceConfiguration(memory_limit=options.memory_limit_gb * 1024)
+                tf.config.set_logical_device_configuration(gpu, [limit])
+            else:
+                tf.config.experimental.set_memory_growth(gpu, True)
+        if cpu_replicas > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * cpu_replicas)
         if options.inter_op_parallelism_threads:
             tf.config.threading.set_inter_op_parallelism_threads(options.inter_op_parallelism_threads)
         if options.intra_op_parallelism_threads:
@@ -82,23 +143,37 @@ def _configure(options: DeviceOptions, gpus: list[Any]) -> None:
     tf.debugging.set_log_device_placement(options.log_placement)
 
 
-def start(options: DeviceOptions) -> Runtime:
+def _strategy(kind: str, devices: int) -> Any:
+    if devices == 1:
+        return tf.distribute.OneDeviceStrategy(f"/{kind}:0")
+    # NCCL, the default, exists only for GPUs under Linux.
+    reduction = None if kind == "GPU" and sys.platform == "linux" else tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy([f"/{kind}:{index}" for index in range(devices)], reduction)
+
+
+def start(options: DeviceOptions, one_device: bool = False) -> Runtime:
     """Call this before any tensor or layer is made: TensorFlow fixes its devices then."""
     with native_noise_hidden():
         physical = tf.config.list_physical_devices()
         names = {device: _describe(device) for device in physical}
     log.info("Visible physical devices: %s.", ", ".join(names.values()))
-    gpus = [device for device in physical if device.device_type == "GPU"]
-    on_gpu, warning = choose_device(options, bool(gpus))
-    _configure(options, gpus[:1] if on_gpu else [])
+    cpu, visible_gpus = physical[0], [device for device in physical if device.device_type == "GPU"]
+    on_gpu, warning = choose_device(options, bool(visible_gpus))
+    indices = choose_gpus(options.gpus, len(visible_gpus))[: 1 if one_device else None] if on_gpu else []
+    gpus, cpu_replicas = [visible_gpus[index] for index in indices], 1 if on_gpu or one_device else options.cpu_replicas
+    _configure(options, gpus, cpu, cpu_replicas)
     with native_noise_hidden():
-        strategy = tf.distribute.OneDeviceStrategy("/GPU:0" if on_gpu else "/CPU:0")
+        strategy = _strategy("GPU" if on_gpu else "CPU", len(gpus) or cpu_replicas)
         tf.config.list_logical_devices()  # starts the devices
-    used = names[gpus[0] if on_gpu else physical[0]]
-    runtime = Runtime(strategy, tuple(names.values()), (used,), on_gpu, warning)
-    log.info("Using %s.", runtime)
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    hardware = Hardware([each.get("compute_capability", (0, 0)) for each in details], cpu_has_bfloat16())
+    used = tuple(names[device] for device in gpus or [cpu])
+    runtime = Runtime(strategy, options, tuple(names.values()), used, hardware, tuple(indices), warning)
+    log.info("Using %s%s.", runtime, f", as {runtime.replicas} replicas in step" * (runtime.replicas > 1))
     if warning:
         log.warning("%s", warning)
-    if on_gpu and len(gpus) > 1:
-        log.warning("Only one of the %d GPUs is used. Choose which with CUDA_VISIBLE_DEVICES.", len(gpus))
+    if options.gpus and not on_gpu:
+        log.warning("--gpus has no effect, since this runs on the CPU.")
+    if options.cpu_replicas > cpu_replicas:
+        log.warning("--cpu_replicas has no effect %s.", "on a GPU: add --device cpu" if on_gpu else "on this command")
     return runtime

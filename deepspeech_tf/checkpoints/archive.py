@@ -2,9 +2,10 @@
 
     checkpoint.json       format_version, settings (model and features), alphabet, progress
     weights/NAME.npy      see `StoredModel`
-    optimizer/NAME.npy    Adam's state
+    optimizer/NAME.npy    the optimiser's state
 
-It needs no other file, holds no code, and every member has a checksum.
+It needs no other file, holds no code, and every member has a checksum. Format 1 is the same, but knew
+only DeepSpeech's network: the settings and progress that it lacks take their defaults.
 """
 
 import json
@@ -23,7 +24,7 @@ from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
 from deepspeech_tf.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DESCRIPTION = "checkpoint.json"
 
 
@@ -71,7 +72,7 @@ def is_checkpoint(path: Path) -> bool:
     return head.startswith(b"PK") and head.endswith(_DESCRIPTION.encode())
 
 
-def read_checkpoint(path: Path, with_optimizer: bool = False) -> Checkpoint:
+def read_checkpoint(path: Path, with_optimizer: bool = False, with_weights: bool = True) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
             description = json.loads(archive.read(_DESCRIPTION))
@@ -81,9 +82,12 @@ def read_checkpoint(path: Path, with_optimizer: bool = False) -> Checkpoint:
                     f"reads up to {FORMAT_VERSION}. Upgrade it."
                 )
             progress, alphabet = description["progress"], description["alphabet"]
+            made_of = f"epoch {progress['epoch']}, step {progress['step']:,}"
+            if averaged := progress.get("averaged_epochs"):
+                made_of = f"the average of epochs {', '.join(map(str, averaged))}"
             model = StoredModel(
-                f"{path} (epoch {progress['epoch']}, step {progress['step']:,})",
-                _arrays(archive, "weights/"),
+                f"{path} ({made_of})",
+                _arrays(archive, "weights/") if with_weights else {},
                 description["settings"],
                 Alphabet(tuple(alphabet["labels"]), alphabet["bytes_mode"], "the checkpoint's alphabet"),
             )

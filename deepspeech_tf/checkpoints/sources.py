@@ -17,6 +17,8 @@ from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 
 ALPHABET_FILE = "alphabet.txt"
+# What a file means by not saying: DeepSpeech's own files, and our checkpoints of format 1.
+_DEEPSPEECH_SETTINGS = {"model": "deepspeech1", "feature_type": "mfcc", "feature_normalization": "none"}
 
 
 def holds_model(path: Path) -> bool:
@@ -96,13 +98,14 @@ def same_alphabet(model: StoredModel, path: Path, config: Config) -> Alphabet:
 
 def spec_of(model: StoredModel, config: Config, alphabet: Alphabet) -> ModelSpec:
     """Sizes and features come from the model. Flags fill in only what its file does not record."""
-    for name, stored in model.settings.items():
+    settings = {**_DEEPSPEECH_SETTINGS, **model.settings}
+    for name, stored in settings.items():
         if config.given.get(name, stored) != stored:
             raise UserError(
                 f"--{name} is {config.given[name]}, but {model.description} has {stored}. Leave the flag out "
                 "to use the checkpoint, or train from scratch in a new --checkpoint_dir."
             )
-    values = {**config.given, **model.settings}
+    values = {**config.given, **settings}
     return ModelSpec(build_section(ModelOptions, values), build_section(FeatureOptions, values), alphabet)
 
 
@@ -118,7 +121,7 @@ def _model_folder(config: Config) -> Path:
     options, saved = config.checkpoints, CheckpointStore(config.save_dir)
     if not config.loads_elsewhere or not (options.save_checkpoint_dir or options.checkpoint_dir):
         return config.load_dir
-    if saved.paths() and set(saved.open("last").progress["source"]) & set(source_paths(config)):
+    if saved.paths() and set(saved.last_progress()["source"]) & set(source_paths(config)):
         log.info("Using %s, which was fine-tuned from %s.", config.save_dir, config.load_dir)
         return config.save_dir
     log.warning("Using %s, since %s holds no model that was fine-tuned from it.", config.load_dir, config.save_dir)

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from deepspeech_tf.errors import UserError
 LAST, BEST = "train", "best_dev"
 _NAME = re.compile(rf"({LAST}|{BEST})-(\d+)-step\d+\.npz")
 _FINISHED_FILE = "finished.json"
+_CANDIDATE = "to_average-epoch"
 
 
 def _serial(path: Path) -> int:
@@ -42,7 +43,7 @@ class CheckpointStore:
         found = (self.folder / match[0] for match in matches if match[1] in (kinds or (LAST, BEST)))
         return sorted(found, key=lambda path: (_serial(path), path.name), reverse=True)
 
-    def open(self, which: str, with_optimizer: bool = False) -> Checkpoint:
+    def open(self, which: str, with_optimizer: bool = False, with_weights: bool = True) -> Checkpoint:
         """`which` is "last", "best", or "auto" for the best, else the last. Passes over damaged files."""
         best, last = self.paths(BEST), self.paths(LAST)
         candidates = {"last": last + best, "best": best, "auto": best + last}[which]
@@ -53,10 +54,13 @@ class CheckpointStore:
             )
         for path in candidates[:-1]:
             try:
-                return archive.read_checkpoint(path, with_optimizer)
+                return archive.read_checkpoint(path, with_optimizer, with_weights)
             except DamagedCheckpoint as error:
                 log.warning("%s Falling back to the next checkpoint.", error)
-        return archive.read_checkpoint(candidates[-1], with_optimizer)
+        return archive.read_checkpoint(candidates[-1], with_optimizer, with_weights)
+
+    def last_progress(self) -> dict[str, Any]:
+        return self.open("last", with_weights=False).progress
 
     def save(
         self,
@@ -80,12 +84,31 @@ class CheckpointStore:
             old.unlink()
         return path
 
+    def replace_best(
+        self, spec: ModelSpec, weights: Mapping[str, Any], optimizer: Mapping[str, Any], progress: Mapping[str, Any]
+    ) -> None:
+        """With weights that training does not go on from. A `save` must follow."""
+        name = f"{BEST}-{self._latest_serial() + 1:04d}-step{progress['step']}.npz"
+        with files.atomic_write(self.folder / name) as file:
+            archive.write_checkpoint(file, spec, weights, optimizer, progress)
+
+    def candidate(self, epoch: int) -> Path:
+        """Where an epoch's weights wait for --average_best."""
+        return self.folder / f"{_CANDIDATE}{epoch}.npz"
+
+    def keep_candidates(self, epochs: Collection[int]) -> None:
+        for path in set(self._candidates()) - set(map(self.candidate, epochs)):
+            path.unlink()
+
+    def _candidates(self) -> list[Path]:
+        return list(self.folder.glob(f"{_CANDIDATE}[0-9]*.npz"))
+
     def _latest_serial(self) -> int:
         return max(map(_serial, self.paths()), default=0)
 
     def mark_finished(self) -> None:
         """The run is over, its test and export included, so the next one adds epochs."""
-        record = {"format_version": archive.FORMAT_VERSION, "serial": self._latest_serial()}
+        record = {"format_version": 1, "serial": self._latest_serial()}
         files.write_text(self.folder / _FINISHED_FILE, json.dumps(record) + "\n")
 
     def finished_with(self, checkpoint: Checkpoint) -> bool:
@@ -94,11 +117,13 @@ class CheckpointStore:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return False
 
-    def retire_best(self) -> None:
+    def retire_best(self, changed: str) -> None:
         """Keep the best checkpoint's file, but stop treating it as the best."""
         for path in self.paths(BEST):
             kept = path.replace(path.with_name(f"earlier_{path.name}"))
-            log.warning("The dev set is not the one that chose the best checkpoint, which is set aside as %s.", kept)
+            log.warning(
+                "The %s is not the one that chose the best checkpoint, which is set aside as %s.", changed, kept
+            )
 
     def clear_for_new_run(self) -> None:
         if self.paths():
@@ -113,7 +138,7 @@ class CheckpointStore:
         if (self.folder / _FINISHED_FILE).exists():  # the original must outlast the checkpoints
             shutil.copy(self.folder / _FINISHED_FILE, target)
         records = (self.folder / name for name in (runlog.METRICS_FILE, runlog.CONFIG_FILE))
-        for path in (*filter(Path.exists, records), *reversed(self.paths())):
+        for path in (*filter(Path.exists, records), *self._candidates(), *reversed(self.paths())):
             path.replace(target / path.name)
         log.warning("The run that was in %s is now in %s, where it can be resumed.", self.folder, target)
 

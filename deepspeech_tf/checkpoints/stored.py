@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+
+Frames = TypeVar("Frames", int, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,14 @@ class ModelSpec:
     features: FeatureOptions
     alphabet: Alphabet
 
+    def output_frames(self, frames: Frames) -> Frames:
+        """Feature frames -> frames of logits, for a number, an array or a tensor."""
+        return (frames + self.model.output_stride - 1) // self.model.output_stride
+
+    def input_frames(self, output_frames: int) -> int:
+        """The fewest feature frames that give so many frames of logits."""
+        return (output_frames - 1) * self.model.output_stride + 1
+
     @property
     def settings(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self.model), **dataclasses.asdict(self.features)}
@@ -28,7 +38,7 @@ class ModelSpec:
 class StoredModel:
     """Weights, with as much about them as the file records.
 
-    The weights of DeepSpeech's network, all float32, for width H:
+    Weights are float32, and named "layer/weight" or "layer/part/weight". DeepSpeech's, for width H, are:
       layer_{1,2,3,5,6}/kernel [inputs, outputs] and /bias
       layer_{1,2,3,5}/gamma and /beta [H], with layer norm
       lstm/kernel and lstm/recurrent_kernel [H, 4H], lstm/bias [4H], in Keras's gate order i, f, c, o
@@ -41,4 +51,4 @@ class StoredModel:
 
     @property
     def num_classes(self) -> int:
-        return len(self.weights["layer_6/bias"])
+        return self.alphabet.num_classes if self.alphabet else len(self.weights["layer_6/bias"])

@@ -24,8 +24,12 @@ class Transfer:
         if self.shared_with is not None:
             new, old = zip(*shared_columns(alphabet, self.shared_with), strict=True)
             for name in fresh:
-                if _layer(name) == layers[-1]:
+                if _layer(name) != layers[-1]:
+                    continue
+                if name.endswith(("/kernel", "/bias")):
                     merged[name][..., new] = self.source.weights[name][..., old]
+                else:  # the batch norm that those columns were trained behind
+                    merged[name] = self.source.weights[name]
         return merged
 
     def table(self, weights: Mapping[str, np.ndarray], alphabet: Alphabet, frozen: Sequence[str], until: int) -> str:
@@ -39,8 +43,8 @@ class Transfer:
             trains = "yes" if layer not in frozen else f"frozen until epoch {until} ends" if until else "frozen"
             size = sum(value.size for name, value in weights.items() if _layer(name) == layer)
             rows.append((layer, f"{size:,}", start, trains))
-        width = max(len(row[2]) for row in rows)
-        return "\n".join(f"  {a:<8} {b:>11}  {c:<{width}}  {d}" for a, b, c, d in rows)
+        first, width = (max(len(row[column]) for row in rows) for column in (0, 2))
+        return "\n".join(f"  {a:<{first}} {b:>11}  {c:<{width}}  {d}" for a, b, c, d in rows)
 
 
 def _layer(weight_name: str) -> str:

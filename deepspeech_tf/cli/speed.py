@@ -1,6 +1,8 @@
 """`speed`: where a training step's time goes, and what to change."""
 
 import dataclasses
+import tempfile
+from pathlib import Path
 
 from deepspeech_tf import files
 from deepspeech_tf.cli import train
@@ -10,6 +12,8 @@ from deepspeech_tf.errors import UserError
 
 
 def _speed(invocation: Invocation) -> None:
+    from deepspeech_tf import augment
+    from deepspeech_tf.manifests.check import SKIPPED_FILE
     from deepspeech_tf.manifests.corpus import read_listings
     from deepspeech_tf.manifests.split import with_auto_split
 
@@ -17,6 +21,9 @@ def _speed(invocation: Invocation) -> None:
     config = dataclasses.replace(config, data=dataclasses.replace(with_auto_split(config.data), test_files=()))
     if not config.data.train_files:
         raise UserError("Give `speed` the flags of your `train` command, --train_files among them.")
+    if not config.data.skipped_clips_file:  # not in the temporary folder
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, skipped_clips_file=SKIPPED_FILE))
+    augment.check(config.augmentation, config.features)
     if "trace_dir" in invocation.given:
         options = dataclasses.replace(options, trace=invocation.given.get("trace", True))
     if options.trace:
@@ -25,7 +32,8 @@ def _speed(invocation: Invocation) -> None:
 
     from deepspeech_tf.speed import measure, verdict
 
-    figures, readings = measure.measure(config, listings, options)
+    with tempfile.TemporaryDirectory(prefix="deepspeech-tf-speed-") as folder:
+        figures, readings, config = measure.measure(config, listings, options, Path(folder))
     render = verdict.to_json if options.json else verdict.to_text
     print(render(figures, verdict.judge(figures, readings, config)))
 

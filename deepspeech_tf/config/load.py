@@ -9,21 +9,28 @@ from typing import Any, TypeVar
 
 import yaml
 
-from deepspeech_tf import files
-from deepspeech_tf.config import schema
+from deepspeech_tf import files, recipes
+from deepspeech_tf.config import models, schema
+from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.export import ExportOptions
-from deepspeech_tf.config.option import Option, options_by_name, options_of
+from deepspeech_tf.config.option import AUTO, Option, options_by_name, options_of, unknown_option
+from deepspeech_tf.config.yaml_file import FORMAT_VERSION, read_yaml
 from deepspeech_tf.console import log
-from deepspeech_tf.errors import UserError, nearest
+from deepspeech_tf.errors import UserError
 
 S = TypeVar("S")
 
-FORMAT_VERSION = 1
+# Typing the first must beat a file's value for the second, which would otherwise take its place.
+_RIVALS = (("train_batch_size", "train_batch_seconds"), ("automatic_mixed_precision", "precision"))
 
 
 def build_section(section: type[S], values: Mapping[str, Any]) -> S:
     """The section with those of `values` that belong to it, and defaults for the rest."""
     return section(**{each.name: values[each.name] for each in options_of(section) if each.name in values})
+
+
+def with_model_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {**models.DEFAULTS[values.get("model", schema.ModelOptions.model)], **values}
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,9 @@ class Config:
     features: schema.FeatureOptions
     model: schema.ModelOptions
     dropout: schema.DropoutOptions
+    augmentation: AugmentationOptions
     training: schema.TrainingOptions
+    optimizer: schema.OptimizerOptions
     checkpoints: schema.CheckpointOptions
     saving: schema.SavingOptions
     transfer: schema.TransferOptions
@@ -65,7 +74,13 @@ class Config:
 
     @classmethod
     def from_checked(cls, given: Mapping[str, Any]) -> "Config":
-        return cls(**{name: build_section(kind, given) for name, kind in cls.sections().items()}, given=given)
+        values = with_model_defaults(given)
+        return cls(**{name: build_section(kind, values) for name, kind in cls.sections().items()}, given=given)
+
+    def for_model(self, model: schema.ModelOptions, features: schema.FeatureOptions) -> "Config":
+        """With the network that a checkpoint turned out to hold, and that network's defaults."""
+        dropout = build_section(schema.DropoutOptions, with_model_defaults({**self.given, "model": model.model}))
+        return dataclasses.replace(self, model=model, features=features, dropout=dropout)
 
     @property
     def save_dir(self) -> Path:
@@ -92,7 +107,7 @@ class Config:
                     value = [os.path.abspath(item) if each.path else item for item in value]
                 elif each.path and value:
                     value = os.path.abspath(value)
-                values[each.name] = value
+                values[each.name] = "auto" if each.auto and value == AUTO else value
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -103,7 +118,10 @@ def data_home() -> Path:
 
 def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: bool) -> dict[str, Any]:
     """The typed values over those of their --config file. Those that will do nothing are announced."""
-    given = {**(read_yaml(typed["config"], known) if typed.get("config") else {}), **typed}
+    given = {**(read_yaml(recipes.locate(typed["config"]), known) if typed.get("config") else {}), **typed}
+    for name, rival in _RIVALS:
+        if name in typed and rival not in typed:
+            given.pop(rival, None)
     if typed.get("checkpoint_dir"):  # it must beat the file's more specific folders too
         trains = can_train and (given.get("train_files") or given.get("auto_input_dataset"))
         for name in {"save_checkpoint_dir", *(() if trains else ("load_checkpoint_dir",))} - typed.keys():
@@ -114,56 +132,3 @@ def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: 
         if known[name].no_effect:
             log.warning("--%s has no effect here: %s", name, known[name].help)
     return given
-
-
-def unknown_option(name: str, known: Mapping[str, Option], prefix: str = "") -> str:
-    guess = nearest(name.replace("-", "_"), known)
-    hint = f"Did you mean {prefix}{guess}?" if guess else "--help lists the options."
-    return f"{prefix}{name} is not an option. {hint}"
-
-
-def read_yaml(path: str | Path, known: Mapping[str, Option]) -> dict[str, Any]:
-    """The checked values of a YAML file of options.
-
-    Scalars are converted by each option's type, never by YAML's guess, which makes text of `1e-4`
-    and a boolean of the language code `no`.
-    """
-    values: dict[str, Any] = {}
-    lines: dict[str, int] = {}
-    for key, node in _entries(path):
-        line = key.start_mark.line + 1
-        place, name = f"{path}, line {line}:", str(key.value).removeprefix("--")
-        if name == "format_version":
-            if node.value != str(FORMAT_VERSION):
-                raise UserError(f"{place} this file is from a newer deepspeech-tf. Upgrade to read it.")
-            continue
-        if name == "config":
-            raise UserError(f"{place} one config file cannot name another. Copy its options in.")
-        if name not in known:
-            raise UserError(f"{place} {unknown_option(name, known)}")
-        name = known[name].name
-        if name in lines:
-            raise UserError(f"{place} {name} is already set on line {lines[name]}. Keep one of them.")
-        lines[name] = line
-        if node.tag.endswith(":null"):
-            continue
-        raw = [item.value for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
-        values[name] = known[name].checked(raw, f"{place} {name}")
-    return values
-
-
-def _entries(path: str | Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    try:
-        root = yaml.compose(files.read_text(path).replace("\u00a0", " "), yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(
-            f'{path}, line {line}: not valid YAML ({error.problem}). Write one "name: value" a line.'
-        ) from None
-    except (yaml.YAMLError, RecursionError):
-        raise UserError(f'{path} is not a YAML file of options. Write one "name: value" a line.') from None
-    if root is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise UserError(f'{path}, line {root.start_mark.line + 1}: expected "name: value", one a line.')
-    return root.value

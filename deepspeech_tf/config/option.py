@@ -11,6 +11,7 @@ from typing import Any
 
 from deepspeech_tf.errors import UserError, nearest
 
+AUTO = -1
 BOOLEAN_WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
@@ -28,6 +29,7 @@ class Option:
     maximum: float | None = None
     above: float | None = None
     below: float | None = None
+    auto: bool = False  # a number that may be "auto", which becomes AUTO
     path: bool = False  # "~" is expanded
     aliases: Sequence[str] = ()
     no_effect: bool = False  # accepted for old commands' sake; `help` says why it does nothing
@@ -42,6 +44,8 @@ class Option:
             if text.lower() not in BOOLEAN_WORDS:
                 raise ValueError(f'must be true or false, not "{text}"')
             return BOOLEAN_WORDS[text.lower()]
+        if self.auto and text.lower() == "auto":
+            return AUTO
         if self.kind is not str:
             return self._number(text)
         if self.choices:

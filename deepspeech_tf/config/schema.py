@@ -17,7 +17,7 @@ DEVICE_VARIABLE = "DEEPSPEECH_TF_DEVICE"
 class GeneralOptions:
     """General"""
 
-    config: str = option("", "YAML file of options. Typed flags override it.", path=True)
+    config: str = option("", "YAML file of options, or a recipe's name. Typed flags override it.", path=True)
     log_level: int = option(
         1, "0 debug, with TensorFlow's own log; 1 notices; 2 warnings; 3 errors.", minimum=0, maximum=3
     )
@@ -74,6 +74,17 @@ class DataOptions:
 class FeatureOptions:
     """Features (a checkpoint remembers these)"""
 
+    feature_type: str = option(
+        "mfcc",
+        "mfcc: DeepSpeech's 26 coefficients. logmel: log mel bands. spectrogram: log(1 + magnitude) of every bin.",
+        choices=("mfcc", "logmel", "spectrogram"),
+    )
+    n_mels: int = option(64, "Bands of logmel features.", minimum=8, maximum=256)
+    feature_normalization: str = option(
+        "none",
+        "Scale each clip's features to mean 0 and deviation 1: each band by itself, or all together.",
+        choices=("none", "band", "all"),
+    )
     audio_sample_rate: int = option(
         16000, "The model's sample rate in Hz. Other audio is resampled.", minimum=4000, maximum=192000
     )
@@ -92,6 +103,11 @@ class FeatureOptions:
                 )
 
     @property
+    def feature_size(self) -> int:
+        """The numbers in one frame."""
+        return {"mfcc": 26, "logmel": self.n_mels, "spectrogram": self.window_samples // 2 + 1}[self.feature_type]
+
+    @property
     def window_samples(self) -> int:
         return self.feature_win_len * self.audio_sample_rate // 1000
 
@@ -104,19 +120,80 @@ class FeatureOptions:
 class ModelOptions:
     """Network (a checkpoint remembers these)"""
 
-    n_hidden: int = option(2048, "Width of every hidden layer.", minimum=1, maximum=16384)
-    layer_norm: bool = option(False, "Normalise the output of each dense hidden layer.")
-    relu_clip: float = option(20.0, "Ceiling of the ReLUs.", above=0)
+    model: str = option(
+        "deepspeech1",
+        "The network. Each brings its published sizes and features as defaults.",
+        choices=("deepspeech1", "deepspeech2", "jasper", "quartznet"),
+    )
+    n_hidden: int = option(2048, "DeepSpeech 1 and 2: width of the hidden layers.", minimum=1, maximum=16384)
+    layer_norm: bool = option(False, "DeepSpeech 1: normalise the output of each dense hidden layer.")
+    relu_clip: float = option(20.0, "DeepSpeech 1 and 2: ceiling of the ReLUs.", above=0)
+    rnn_type: str = option("lstm", "DeepSpeech 2: the kind of recurrent layer.", choices=("lstm", "gru"))
+    rnn_layers: int = option(5, "DeepSpeech 2: recurrent layers.", minimum=1, maximum=32)
+    bidirectional: bool = option(True, "DeepSpeech 2: read both ways. Otherwise look 19 frames ahead.")
+    conv_channels: int = option(32, "DeepSpeech 2: channels of the two convolutions.", minimum=1, maximum=1024)
+    blocks: int = option(10, "Jasper and QuartzNet: blocks, the B of BxR.", minimum=1, maximum=64)
+    sub_blocks: int = option(5, "Jasper and QuartzNet: convolutions in a block, the R of BxR.", minimum=1, maximum=16)
+    dense_residuals: bool = option(False, "Jasper and QuartzNet: connect each block to all earlier ones.")
+    channels: int = option(
+        0, "Jasper and QuartzNet: width of every layer. 0: as published, 256 to 1024.", minimum=0, maximum=8192
+    )
+    kernel_size: int = option(
+        0, "Jasper and QuartzNet: frames that each convolution spans. 0: as published.", minimum=0, maximum=255
+    )
+    stride: int = option(2, "All but DeepSpeech 1: feature frames to one output frame.", minimum=1, maximum=8)
+
+    def __post_init__(self) -> None:
+        if self.kernel_size and self.kernel_size % 2 == 0:
+            raise UserError(f"--kernel_size must be odd, to centre on its frame. Try {self.kernel_size + 1}.")
+
+    @property
+    def recurrent_kind(self) -> str:
+        return self.rnn_type.upper() if self.model == "deepspeech2" else "LSTM"
+
+    @property
+    def output_stride(self) -> int:
+        return 1 if self.model == "deepspeech1" else self.stride
 
 
 @dataclass(frozen=True)
 class DropoutOptions:
     """Dropout"""
 
-    dropout_rate: float = option(0.05, "After layer 1, and the default for the others.", minimum=0, below=1)
-    dropout_rate2: float = option(-1.0, "After layer 2. Negative: --dropout_rate.", below=1)
-    dropout_rate3: float = option(-1.0, "After layer 3. Negative: --dropout_rate.", below=1)
-    dropout_rate6: float = option(-1.0, "After layer 5. Negative: --dropout_rate.", below=1)
+    dropout_rate: float = option(
+        0.05, "After each hidden layer. The published Jasper's upper layers get up to twice this.", minimum=0, below=1
+    )
+    dropout_rate2: float = option(-1.0, "DeepSpeech 1: after layer 2. Negative: --dropout_rate.", below=1)
+    dropout_rate3: float = option(-1.0, "DeepSpeech 1: after layer 3. Negative: --dropout_rate.", below=1)
+    dropout_rate6: float = option(-1.0, "DeepSpeech 1: after layer 5. Negative: --dropout_rate.", below=1)
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """Optimiser and schedule"""
+
+    optimizer: str = option("adam", "The update rule.", choices=("adam", "adamw", "novograd"))
+    learning_rate: float = option(
+        0.001, "The highest rate. On resuming, a changed value beats the stored one.", above=0
+    )
+    force_initialize_learning_rate: bool = option(
+        False, "Go back to --learning_rate even if it is unchanged, undoing any reductions."
+    )
+    beta1: float = option(0.9, "Decay of the mean gradient.", minimum=0, below=1)
+    beta2: float = option(0.999, "Decay of the squared gradient.", minimum=0, below=1)
+    epsilon: float = option(1e-8, "Keeps the division by the gradient's size finite.", above=0)
+    weight_decay: float = option(
+        0.01, "adamw and novograd: pull of the weights towards zero, times the rate.", minimum=0
+    )
+    gradient_clip_norm: float = option(
+        400.0, "Scale the gradient down to at most this global norm. 0: never.", minimum=0
+    )
+    warmup_epochs: float = option(0.0, "Raise the rate from zero over this many epochs of the run.", minimum=0)
+    lr_schedule: str = option(
+        "constant", "How the rate falls over the rest of the run.", choices=("constant", "cosine", "polynomial")
+    )
+    decay_power: float = option(2.0, "Power of the polynomial schedule. 1 is linear.", above=0)
+    final_learning_rate: float = option(0.0, "Where the cosine or polynomial schedule ends.", minimum=0)
 
 
 @dataclass(frozen=True)
@@ -124,17 +201,18 @@ class TrainingOptions:
     """Training"""
 
     epochs: int = option(75, "Epochs of this run. After a finished run, this many more.", minimum=0)
-    train_batch_size: int = option(1, "Clips in a training batch.", minimum=1)
-    dev_batch_size: int = option(1, "Clips in a validation batch.", minimum=1)
-    learning_rate: float = option(0.001, "Adam's rate. On resuming, a changed value beats the stored one.", above=0)
-    force_initialize_learning_rate: bool = option(
-        False, "Go back to --learning_rate even if it is unchanged, undoing any reductions."
+    train_batch_size: int = option(
+        1, "Clips in a training batch, on each device. auto: as many as fit in memory.", minimum=1, auto=True
     )
-    beta1: float = option(0.9, "Adam's decay of the mean gradient.", minimum=0, below=1)
-    beta2: float = option(0.999, "Adam's decay of the squared gradient.", minimum=0, below=1)
-    epsilon: float = option(1e-8, "Adam's epsilon.", above=0)
-    gradient_clip_norm: float = option(
-        400.0, "Scale the gradient down to at most this global norm. 0: never.", minimum=0
+    train_batch_seconds: float = option(
+        0.0, "Size batches by this many seconds of padded audio, not by clips. 0: by clips.", minimum=0
+    )
+    gradient_accumulation: int = option(1, "Batches whose gradients are summed for one update.", minimum=1)
+    skip_batch_test: bool = option(False, "Do not rehearse the heaviest batch before the first step.")
+    dev_batch_size: int = option(1, "Clips in a validation batch.", minimum=1)
+    best_by: str = option("loss", "The dev figure that picks the best checkpoint.", choices=("loss", "wer", "cer"))
+    average_best: int = option(
+        1, "At the end, average the N best epochs. If it does better on dev, that is the best checkpoint.", minimum=1
     )
     early_stop: bool = option(False, "Stop after --es_epochs epochs without progress in the dev loss.")
     es_epochs: int = option(25, "Patience of --early_stop, in epochs.", minimum=1)
@@ -144,7 +222,7 @@ class TrainingOptions:
     )
     plateau_epochs: int = option(10, "Patience of --reduce_lr_on_plateau, in epochs.", minimum=1)
     plateau_reduction: float = option(0.1, "Factor on the rate at each plateau.", above=0, maximum=1)
-    random_seed: int = option(4568, "Seed of the first weights, the shuffle and dropout.", minimum=0)
+    random_seed: int = option(4568, "Seed of the first weights, the shuffle, dropout and augmentation.", minimum=0)
     time_phases_every: int = option(
         0, "Time forward, loss, backward and update on every Nth step, which slows it. 0: never.", minimum=0
     )
@@ -193,9 +271,9 @@ class TransferOptions:
     """Transfer"""
 
     drop_source_layers: int = option(
-        0, "Start the top N layers of the loaded model afresh, once.", minimum=0, maximum=5
+        0, "Start the top N layers of the loaded model afresh, once. A block counts as one.", minimum=0
     )
-    freeze_source_layers: int = option(0, "Do not train the lowest N layers.", minimum=0, maximum=5)
+    freeze_source_layers: int = option(0, "Do not train the lowest N layers.", minimum=0)
     freeze_epochs: int = option(0, "Freeze them for the first N epochs only. 0: for good.", minimum=0)
     keep_shared_labels: bool = option(
         False, "Start the new output layer from the source's columns for the blank and the shared labels."
@@ -213,6 +291,13 @@ class DeviceOptions:
     )
     train_cudnn: bool = option(
         False, "Insist on cuDNN: stop if an NVIDIA GPU is present but unusable, and warn if there is none."
+    )
+    gpus: str = option("", "The GPUs to use, counted from 0 among the visible ones, as in 0,2. Default: all.")
+    cpu_replicas: int = option(1, "Train on this many logical CPU devices, as on so many GPUs.", minimum=1, maximum=64)
+    memory_limit_gb: float = option(0.0, "Fit batches into this many GiB on each device. 0: all there is.", minimum=0)
+    automatic_mixed_precision: bool = option(False, "Compute in float16 or bfloat16, whichever suits the device.")
+    precision: str = option(
+        "", "Compute in this, whether or not it suits the device.", choices=("float32", "float16", "bfloat16")
     )
     inter_op_parallelism_threads: int = option(0, "Operations run at once. 0: automatic.", minimum=0)
     intra_op_parallelism_threads: int = option(0, "Threads within an operation. 0: automatic.", minimum=0)
@@ -260,15 +345,13 @@ def _no_effect(default: Any, why: str) -> Any:
 
 
 _SHUFFLED = "every epoch after the first is shuffled, by --random_seed."
-_LM_OPTIMIZER = "it belongs to DeepSpeech's lm_optimizer.py."
+_LM_OPTIMIZER = "it belongs to `tune`, which replaces DeepSpeech's lm_optimizer.py."
 
 
 @dataclass(frozen=True)
 class InheritedOptions:
     """Accepted from DeepSpeech and Coqui STT, with no effect here"""
 
-    augment: tuple[str, ...] = _no_effect((), "this version trains on the clips as they are.")
-    automatic_mixed_precision: bool = _no_effect(False, "this version computes in float32.")
     cache_for_epochs: int = _no_effect(0, "the feature cache renews a clip whenever its file changes.")
     dropout_rate4: float = _no_effect(0.0, "the LSTM has no dropout, as in DeepSpeech.")
     dropout_rate5: float = _no_effect(0.0, "layer 5's rate is --dropout_rate6, as in DeepSpeech.")
@@ -281,6 +364,5 @@ class InheritedOptions:
     shuffle_batches: bool = _no_effect(False, _SHUFFLED)
     shuffle_buffer: int = _no_effect(1000, _SHUFFLED)
     shuffle_start: int = _no_effect(1, _SHUFFLED)
-    skip_batch_test: bool = _no_effect(False, "no memory trial precedes training.")
     use_allow_growth: bool = _no_effect(False, "GPU memory is always taken on demand.")
     vocab_file: str = _no_effect("", "the words come from the scorer.")

@@ -13,6 +13,16 @@ class GpuFigures:
 
 
 @dataclass(frozen=True)
+class Projection:
+    """Worked out, not measured."""
+
+    devices: int
+    link_gbps: float
+    run_seconds: float
+    efficiency: float
+
+
+@dataclass(frozen=True)
 class Figures:
     device: str
     first_step_seconds: float
@@ -31,3 +41,5 @@ class Figures:
     run_seconds: float
     gpu: GpuFigures | None
     trace_dir: str | None
+    gradient_bytes: int
+    projections: tuple[Projection, ...]

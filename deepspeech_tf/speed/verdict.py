@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.models import is_recurrent, size_flag
 from deepspeech_tf.console import count, duration
 from deepspeech_tf.speed.figures import Figures
 from deepspeech_tf.training import hints
@@ -24,8 +25,8 @@ def judge(figures: Figures, readings: hints.Readings, config: Config) -> Hint:
             "No flag causes this. If you changed the code, give the step an input signature with open batch and "
             "time axes; otherwise please report it.",
         )
-    if gpu and not gpu.cudnn:
-        return Hint("no_cudnn", "The LSTM is not running on cuDNN.", "Run `deepspeech-tf doctor`.")
+    if gpu and not gpu.cudnn and is_recurrent(config.model):
+        return Hint("no_cudnn", "The recurrent layers are not running on cuDNN.", "Run `deepspeech-tf doctor`.")
     hint = hints.hint(readings, config)
     if hint and hint.id in ("memory", "input", "throttling"):
         return hint
@@ -33,7 +34,7 @@ def judge(figures: Figures, readings: hints.Readings, config: Config) -> Hint:
         return Hint(
             "padding",
             f"{figures.padding_share:.0%} of the frames are padding, since each batch mixes short and long clips.",
-            f"Lower --train_batch_size from {config.training.train_batch_size}, or cut the few longest clips.",
+            f"Lower {hints.batch_flag(config)}, or cut the few longest clips.",
         )
     if hint:
         return hint
@@ -46,7 +47,7 @@ def judge(figures: Figures, readings: hints.Readings, config: Config) -> Hint:
     return Hint(
         "compute",
         f"Nothing is wrong: the step itself takes the time, at {share:.0%} of what the device can do.",
-        f"Only less work or {'a faster' if gpu else 'a'} GPU will help: lower --n_hidden or --epochs, "
+        f"Only less work or {'a faster' if gpu else 'a'} GPU will help: lower {size_flag(config.model)} or --epochs, "
         "or fine-tune with --freeze_source_layers.",
     )
 
@@ -80,12 +81,17 @@ def to_text(figures: Figures, verdict: Hint) -> str:
         rows["GPU utilisation"] = "unknown" if gpu.utilisation is None else f"{gpu.utilisation:.0%}"
         rows["GPU throttling"] = ", ".join(gpu.throttling) or "none seen"
         rows["GPU peak memory"] = f"{gpu.peak_memory_bytes / 1e9:.2f} GB"
-        rows["cuDNN"] = "ran" if gpu.cudnn else "did not run"
+        rows["cuDNN's recurrent kernel"] = "ran" if gpu.cudnn else "did not run"
         rows["The step on the CPU"] = f"{gpu.cpu_step_audio_seconds_per_second:,.1f} audio s/s"
     rows["Projected"] = (
         f"{duration(figures.epoch_seconds)} an epoch, {duration(figures.run_seconds)} for "
         f"{count(figures.epochs, 'epoch')}"
     )
+    for each in figures.projections:
+        rows[f"On {each.devices} devices"] = (
+            f"{duration(each.run_seconds)} at {each.efficiency:.0%} efficiency: a projection, for "
+            f"{figures.gradient_bytes / 1e6:,.1f} MB of gradient over {each.link_gbps:g} Gbit/s"
+        )
     if figures.trace_dir:
         rows["Trace"] = f"in {figures.trace_dir}; open it with XProf, or TensorBoard's profile plugin"
     lines = [f"{name:<25}{value}" for name, value in rows.items()]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.models import size_flag
+from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.doctor.gpu_meter import GpuSample
 from deepspeech_tf.machine import peak_memory_bytes, total_memory_bytes, usable_cores
 
@@ -47,16 +49,25 @@ def mean_utilisation(gpu: Sequence[GpuSample]) -> float | None:
 
 
 def _input_fix(config: Config) -> str:
-    if not config.data.feature_cache:
+    if not (config.data.feature_cache or config.augmentation.speed_factors):
         return "Pass --feature_cache with a path on a local disk, so that each clip is decoded only once."
     return (
         "Put --feature_cache and the clips on a fast local disk, "
+        f"{'leave out the --augment kinds that act before the cache, ' * bool(config.augmentation.augment)}"
         f"or give the run more CPU cores than its {usable_cores()}."
     )
 
 
+def batch_flag(config: Config) -> str:
+    return "--train_batch_seconds" if config.training.train_batch_seconds else "--train_batch_size"
+
+
 def batch_fix(config: Config) -> str:
-    size = config.training.train_batch_size
+    size, seconds = config.training.train_batch_size, config.training.train_batch_seconds
+    if seconds:
+        return f"Raise --train_batch_seconds from {seconds:g}, to {2 * seconds:g} say, as far as memory allows."
+    if size == AUTO:
+        return "The batches are as large as fit. --automatic_mixed_precision may make room for larger ones."
     return f"Raise --train_batch_size from {size}, to {max(16, 2 * size)} say, as far as memory allows."
 
 
@@ -66,7 +77,7 @@ def hint(readings: Readings, config: Config) -> Hint | None:
         return Hint(
             "memory",
             f"The run has used {readings.memory_share:.0%} of this machine's memory, and may swap or be killed.",
-            "Lower --train_batch_size, or cut the longest clips.",
+            f"Lower {batch_flag(config)}, or cut the longest clips.",
         )
     if readings.input_wait_share > _INPUT_BOUND_SHARE:
         cause = f"{readings.input_wait_share:.0%} of the time goes on waiting for input."
@@ -78,14 +89,14 @@ def hint(readings: Readings, config: Config) -> Hint | None:
         if readings.gpu_utilisation < _IDLE_GPU_UTILISATION:
             cause = f"The GPU is busy only {readings.gpu_utilisation:.0%} of the time."
             return Hint("gpu_idle", cause, batch_fix(config))
-    elif config.training.train_batch_size < _SMALL_BATCH:
+    elif 0 < config.training.train_batch_size < _SMALL_BATCH and not config.training.train_batch_seconds:
         return Hint("small_batch", "Batches this small leave most of the processor idle.", batch_fix(config))
     return None
 
 
-def long_run_fix(on_gpu: bool) -> str:
+def long_run_fix(on_gpu: bool, config: Config) -> str:
     hardware = "" if on_gpu else "use a GPU (`deepspeech-tf doctor` says why none is used), "
     return (
-        f"To shorten it: {hardware}lower --epochs or --n_hidden, pass --early_stop, or fine-tune a trained "
-        "model. `deepspeech-tf speed`, with the same flags, shows where the time goes."
+        f"To shorten it: {hardware}lower --epochs or {size_flag(config.model)}, pass --early_stop, or fine-tune a "
+        "trained model. `deepspeech-tf speed`, with the same flags, shows where the time goes."
     )

@@ -24,7 +24,7 @@ class Meter:
     def __init__(self, setup: Setup, last_epoch: int) -> None:
         self._setup = setup
         self._last_epoch = last_epoch
-        self._gpu = GpuMeter.open() if setup.runtime.on_gpu else None
+        self._gpu = GpuMeter.open(setup.runtime.gpu_indices[0]) if setup.runtime.on_gpu else None
         if setup.runtime.on_gpu and not self._gpu:
             log.warning("NVML does not answer, so the GPU's utilisation cannot be watched.")
         self.steady = Tally()  # every step of this process but those that set up
@@ -38,7 +38,7 @@ class Meter:
     def start_epoch(self, num_batches: int) -> None:
         self._title = f"Epoch {self._setup.progress.epoch + 1}/{self._last_epoch}"
         self._num_batches = num_batches
-        self._epoch_audio_s = float(self._setup.corpus.with_role("train")[0].seconds.sum())
+        self._epoch_audio_s = float(self._setup.clips.seconds.sum())
         self._epoch_steady = Tally()
         self._setup_seconds = 0.0
         self._gpu_samples: list[GpuSample] = []
@@ -120,13 +120,15 @@ class Meter:
             end = f", until {datetime.now() + timedelta(seconds=left):%Y-%m-%d %H:%M}" if left < 1e9 else ""
             projection = f"At this speed the run needs another {duration(left)}{end}."
             if left > hints.LONG_RUN_S:
-                log.warning("%s %s", projection, hints.long_run_fix(setup.runtime.on_gpu))
+                log.warning("%s %s", projection, hints.long_run_fix(setup.runtime.on_gpu, setup.config))
             else:
                 log.info("%s", projection)
         if self.hint is None and recent.seconds >= JUDGE_AFTER_S / 2:
             readings = hints.take_readings(recent.input_wait_seconds / recent.seconds, self._gpu_samples)
             hint = hints.hint(readings, setup.config)
-            filling_cache = setup.config.data.feature_cache and not self._epochs_seen
+            filling_cache = (
+                setup.pipeline.cache and self._epochs_seen < 2 * len(setup.config.augmentation.speed_factors) + 1
+            )
             if hint and not (hint.id == "input" and filling_cache):
                 self.hint = str(hint)
                 log.warning("%s", hint)

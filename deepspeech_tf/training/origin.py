@@ -57,7 +57,7 @@ def _command_id(config: Config) -> str:
 
 
 def _new_progress(config: Config) -> Progress:
-    return Progress(config.training.learning_rate, config.training.learning_rate, command=_command_id(config))
+    return Progress(config.optimizer.learning_rate, config.optimizer.learning_rate, command=_command_id(config))
 
 
 def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> Origin:
@@ -162,9 +162,9 @@ def _check_same_source(config: Config, progress: Progress, separate: bool) -> No
 
 def _settle_rate(config: Config, progress: Progress, same_run: bool) -> None:
     typed = config.given.get("learning_rate", progress.initial_learning_rate)
-    forced = config.training.force_initialize_learning_rate and not same_run
+    forced = config.optimizer.force_initialize_learning_rate and not same_run
     if forced or typed != progress.initial_learning_rate:
-        rate = config.training.learning_rate
+        rate = config.optimizer.learning_rate
         log.info("--learning_rate %g replaces the stored rate of %g.", rate, progress.learning_rate)
         progress.learning_rate = progress.initial_learning_rate = rate
     else:

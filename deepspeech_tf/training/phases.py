@@ -1,12 +1,14 @@
 """Exact times of a step's phases. Taking them waits for the device, so it is done only on request."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.pipeline import BATCH_SPEC, Batch
-from deepspeech_tf.training.step import TrainStep
+from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.pipeline import Batch, batch_spec
+from deepspeech_tf.runtime import on_replicas
+from deepspeech_tf.training.step import Pass, TrainStep
 
 
 def seconds_taken(function: Callable[[], Any]) -> float:
@@ -23,10 +25,14 @@ class PhaseTimer:
     def __init__(self, step: TrainStep) -> None:
         self.step = step
 
-        def traced(part: Callable[[Batch, tf.Tensor], Any]) -> Any:
+        def traced(part: Callable[[Batch, TrainPass], Any]) -> Any:
+            def on_replica(batch: Batch) -> Any:
+                return part(batch, step.train_pass(tf.constant(0, tf.int64)))
+
+            signature = [batch_spec(step.spec.features)] * len(step.strategy.extended.worker_devices)
             return tf.function(
-                lambda batch: step.strategy.run(part, (batch, tf.constant(0, tf.int64))),
-                input_signature=[BATCH_SPEC],
+                lambda batches: on_replicas(step.strategy, on_replica, batches),
+                input_signature=[signature],
                 autograph=False,
             )
 
@@ -37,12 +43,13 @@ class PhaseTimer:
         }
         self._warm = False
 
-    def phases(self, batch: Batch, whole_step_s: float) -> dict[str, float]:
-        """Seconds of forward, loss, backward and update, given those of the whole step on this batch."""
+    def phases(self, passes: Sequence[Pass], whole_step_s: float) -> dict[str, float]:
+        """Seconds of forward, loss, backward and update, given those of the whole step on these passes."""
         if not self._warm:
             self._warm = True
-            self.phases(batch, whole_step_s)
-        ends = {name: seconds_taken(lambda: part(batch)) for name, part in self._parts.items()}  # noqa: B023
+            self.phases(passes, whole_step_s)
+        inputs = [[share.batch for share in shares] for shares in passes]
+        ends = {name: seconds_taken(lambda: list(map(part, inputs))) for name, part in self._parts.items()}  # noqa: B023
         seconds, reached = {}, 0.0
         for name, end in {**ends, "update": whole_step_s}.items():
             seconds[name] = max(0.0, min(end, whole_step_s) - reached)

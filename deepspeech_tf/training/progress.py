@@ -44,10 +44,16 @@ class Progress:
     run_start_epoch: int = 0
     stopped_early: bool = False
 
-    dev_set: str = ""  # identifies the clips behind the next three
-    best_dev_loss: float | None = None
+    dev_set: str = ""  # identifies the clips behind the figures that follow
+    best_dev_loss: float | None = None  # the lowest, whatever picks the best checkpoint
     best_epoch: int = 0
     epochs_without_progress: int = 0
+    best_by: str = "loss"
+    best_score: list[float] = field(default_factory=list)  # that figure and the loss, which breaks ties
+    candidates: list[list[Any]] = field(default_factory=list)  # [score, epoch] for --average_best, the best first
+    averaged_at: int = 0  # the epoch after which they were last averaged
+    averaged_epochs: list[int] = field(default_factory=list)  # only in a checkpoint that is an average
+    auto_batch_size: int = 0  # what "auto" came to
 
     source: list[str] = field(default_factory=list)  # its absolute path, and the one from the save folder
     dropped_layers: int = 0
@@ -56,19 +62,36 @@ class Progress:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Progress":
-        return cls(**{**stored, "tally": Tally(**stored["tally"])})
+        progress = cls(**{**stored, "tally": Tally(**stored["tally"]), "averaged_epochs": []})
+        if progress.best_dev_loss is not None and not progress.best_score:  # format 1
+            progress.best_score = [progress.best_dev_loss] * 2
+        return progress
 
-    def judge(self, dev_loss: float, options: TrainingOptions) -> tuple[bool, bool]:
-        """Take in the dev loss of the epoch just finished. Is it the best, and is this a plateau?"""
+    @property
+    def candidate_epochs(self) -> list[int]:
+        return [epoch for _, epoch in self.candidates]
+
+    def forget_best(self) -> None:
+        self.best_dev_loss, self.best_epoch, self.epochs_without_progress = None, 0, 0
+        self.best_score, self.candidates = [], []
+
+    def judge(self, dev_loss: float, options: TrainingOptions, figure: float | None = None) -> tuple[bool, bool]:
+        """Take in the finished epoch's dev loss and --best_by figure. Is it the best, and is this a plateau?"""
         best = math.inf if self.best_dev_loss is None else self.best_dev_loss
         progressed = math.isfinite(dev_loss) and dev_loss <= best - options.es_min_delta
         self.epochs_without_progress = 0 if progressed else self.epochs_without_progress + 1
         if dev_loss < best:
-            self.best_dev_loss, self.best_epoch = dev_loss, self.epoch
+            self.best_dev_loss = dev_loss
+        score = [dev_loss if figure is None else figure, dev_loss]
+        is_best = math.isfinite(dev_loss) and (not self.best_score or score < self.best_score)
+        if is_best:
+            self.best_score, self.best_epoch = score, self.epoch
+        if options.average_best > 1 and math.isfinite(dev_loss):
+            self.candidates = sorted([*self.candidates, [score, self.epoch]])[: options.average_best]
         self.stopped_early = options.early_stop and self.epochs_without_progress >= options.es_epochs
         on_plateau = (
             options.reduce_lr_on_plateau
             and not (progressed or self.stopped_early)
             and self.epochs_without_progress % options.plateau_epochs == 0
         )
-        return dev_loss < best, on_plateau
+        return is_best, on_plateau

@@ -1,25 +1,32 @@
 """All that comes before step 1: the checked corpus, and a model with its starting weights."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from deepspeech_tf import preflight
 from deepspeech_tf.backend import keras
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.console import log
+from deepspeech_tf.config.models import describe_network
+from deepspeech_tf.config.option import AUTO
+from deepspeech_tf.console import duration, log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.check import check_corpus, describe_set
-from deepspeech_tf.manifests.corpus import Corpus, Listing
-from deepspeech_tf.models.build import build_model, load_weights, named_weights
+from deepspeech_tf.manifests.corpus import ClipSet, Corpus, Listing
+from deepspeech_tf.models.build import build_model, count_parameters, load_weights, named_weights
 from deepspeech_tf.pipeline import Pipeline
 from deepspeech_tf.runtime import Runtime
+from deepspeech_tf.training.feed import Layout
+from deepspeech_tf.training.fit import fit_layout, typed_layout
 from deepspeech_tf.training.origin import Origin
 from deepspeech_tf.training.progress import Progress
 from deepspeech_tf.training.step import TrainStep
+
+_SMALL_CORPUS_S = 100 * 3600
 
 
 @dataclass
@@ -32,14 +39,31 @@ class Setup:
     model: keras.Model
     step: TrainStep
     progress: Progress
+    layout: Layout
+
+    @property
+    def clips(self) -> ClipSet:
+        return self.corpus.with_role("train")[0]
+
+    @property
+    def precision(self) -> str:
+        return self.model.compute_dtype
+
+    def rehearse(self) -> None:
+        """Settle the layout on what fits in memory."""
+        self.layout = fit_layout(self.layout, self.step, self.pipeline, self.clips, self.runtime, self.config)
+        if self.config.training.train_batch_size == AUTO:
+            self.progress.auto_batch_size = self.layout.batch_size
 
     def thaw_if_due(self) -> bool:
         """Swap in a step that trains every layer, once --freeze_epochs are over."""
         if self.step.frozen == _frozen_layers(self.model, self.config, self.progress):
             return False
-        state = self.step.optimizer.state
-        self.step = TrainStep(self.model, self.runtime.strategy, self.config.training)
-        log.info("From here on, %s train too.", ", ".join(self.step.optimizer.load(state)))
+        state = self.step.state
+        self.step = TrainStep(self.model, self.spec, self.runtime.strategy, self.config)
+        log.info("From here on, %s train too.", ", ".join(self.step.load(state)))
+        self.layout = dataclasses.replace(self.layout, splits=1)
+        self.rehearse()  # their backward pass takes memory
         return True
 
 
@@ -50,45 +74,80 @@ def _frozen_layers(model: keras.Model, config: Config, progress: Progress) -> tu
     return tuple(layer.name for layer in model.layers[: options.freeze_source_layers])
 
 
-def prepare(config: Config, listings: Sequence[Listing], runtime: Runtime, origin: Origin, folder: Path) -> Setup:
+def usable_clips(
+    config: Config, listings: Sequence[Listing], spec: ModelSpec, alphabet_is_fixed: bool = True, folder: Path = Path()
+) -> Corpus:
     """`folder` is where skipped clips are listed."""
-    spec, progress = origin.spec, origin.progress
-    pipeline = Pipeline(spec, config.data)
     corpus = check_corpus(
-        listings,
-        spec.alphabet,
-        spec.features,
-        config.data,
-        alphabet_is_fixed=origin.alphabet_is_fixed,
+        *(listings, spec.alphabet, spec.features, config.data),
+        alphabet_is_fixed=alphabet_is_fixed,
         folder=folder,
+        stride=spec.model.output_stride,
     )
     for clips in corpus.sets:
         log.info("%s", describe_set(clips))
+    return corpus
+
+
+def prepare(config: Config, listings: Sequence[Listing], runtime: Runtime, origin: Origin, folder: Path) -> Setup:
+    """`folder` takes the list of skipped clips, and any cache that the run needs. Call `rehearse` next."""
+    spec, progress = origin.spec, origin.progress
+    config = config.for_model(spec.model, spec.features)
+    preflight.check_network(config)
+    pipeline = Pipeline(spec, config.data, config.augmentation, folder)
+    corpus = usable_clips(config, listings, spec, origin.alphabet_is_fixed, folder)
     weights = origin.resumed.model.weights if origin.resumed else None
+    precision = runtime.precision_for(spec.model)
     with runtime.strategy.scope():
-        model = build_model(spec, weights, config.dropout, config.training.random_seed)
+        model = build_model(spec, weights, config.dropout, config.training.random_seed, precision)
     log.info(
-        "Network: DeepSpeech, width %d%s, %d outputs, %s weights.",
-        *(spec.model.n_hidden, " with layer norm" * spec.model.layer_norm),
-        *(spec.alphabet.num_classes, f"{model.count_params():,}"),
+        "Network: %s, %d outputs, %s weights.",
+        *(describe_network(spec.model), spec.alphabet.num_classes, f"{count_parameters(model):,}"),
     )
-    freezing = [config.transfer.freeze_source_layers, config.transfer.freeze_epochs]
+    frozen = _transfer(model, config, origin)
+    step = TrainStep(model, spec, runtime.strategy, config, frozen)
+    if origin.resumed and (fresh := step.load(origin.resumed.optimizer)):
+        log.warning(
+            "The checkpoint has no state of --optimizer %s for %s, which were frozen or had another. It starts afresh.",
+            *(config.optimizer.optimizer, ", ".join(fresh)),
+        )
+    layout = typed_layout(config, runtime.replicas, spec.features.feature_win_step, progress.auto_batch_size)
+    setup = Setup(config, runtime, spec, corpus, pipeline, model, step, progress, layout)
+    _suggest_recipe(setup, origin)
+    return setup
+
+
+def _transfer(model: keras.Model, config: Config, origin: Origin) -> tuple[str, ...]:
+    """Copy in the source's layers, if there is one. Returns the names of the frozen layers."""
+    options, progress, layers = config.transfer, origin.progress, len(model.layers)
+    for name in ("drop_source_layers", "freeze_source_layers"):
+        if getattr(options, name) >= layers:
+            names = ", ".join(layer.name for layer in model.layers)
+            raise UserError(f"--{name} must be at most {layers - 1}: this network has {layers} layers ({names}).")
+    freezing = [options.freeze_source_layers, options.freeze_epochs]
     if freezing != progress.freezing:
         progress.freezing, progress.frozen_since = freezing, progress.epoch
     frozen = _frozen_layers(model, config, progress)
-    if len(frozen) + progress.dropped_layers > len(model.layers):
+    if len(frozen) + progress.dropped_layers > layers:
         raise UserError(
             f"--freeze_source_layers {len(frozen)} would freeze a layer that --drop_source_layers "
-            f"{progress.dropped_layers} starts afresh. Freeze at most {len(model.layers) - progress.dropped_layers}."
+            f"{progress.dropped_layers} starts afresh. Freeze at most {layers - progress.dropped_layers}."
         )
     if origin.transfer:
-        variables: dict[str, Any] = named_weights(model)
-        fresh = {name: np.asarray(variable) for name, variable in variables.items()}
-        load_weights(model, origin.transfer.weights(fresh, spec.alphabet))
-        log.info("%s", origin.transfer.table(fresh, spec.alphabet, frozen, config.transfer.freeze_epochs))
+        fresh = {name: np.asarray(variable) for name, variable in named_weights(model).items()}
+        load_weights(model, origin.transfer.weights(fresh, origin.spec.alphabet))
+        log.info("%s", origin.transfer.table(fresh, origin.spec.alphabet, frozen, options.freeze_epochs))
     elif frozen:
         log.info("Frozen: %s.", ", ".join(frozen))
-    step = TrainStep(model, runtime.strategy, config.training, frozen)
-    if origin.resumed and (thawed := step.optimizer.load(origin.resumed.optimizer)):
-        log.info("%s were frozen until now, so their optimiser state starts afresh.", ", ".join(thawed))
-    return Setup(config, runtime, spec, corpus, pipeline, model, step, progress)
+    return frozen
+
+
+def _suggest_recipe(setup: Setup, origin: Origin) -> None:
+    seconds = float(setup.clips.seconds.sum())
+    from_scratch = not (origin.resumed or origin.transfer)
+    if from_scratch and setup.spec.model.model == "deepspeech1" and seconds < _SMALL_CORPUS_S:
+        log.info(
+            "DeepSpeech's network needs hundreds of hours from scratch, and this is %s. `--config small-corpus` learns "
+            "far more from so little, unless the model must stream or run in the old DeepSpeech clients.",
+            duration(seconds),
+        )

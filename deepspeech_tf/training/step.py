@@ -1,41 +1,101 @@
-"""One update of the weights."""
+"""One update of the weights, from one or more batches on each of one or more replicas."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.config.schema import TrainingOptions
-from deepspeech_tf.ctc import ctc_loss
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.kernels.ctc import ctc_loss
 from deepspeech_tf.models.build import named_weights
-from deepspeech_tf.pipeline import BATCH_SPEC, Batch
-from deepspeech_tf.training.adam import Adam
+from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.pipeline import Batch, batch_spec
+from deepspeech_tf.runtime import on_replicas
+from deepspeech_tf.training.loss_scale import LossScale
+from deepspeech_tf.training.optimizers import build_optimizer
+
+_NORM_MOMENTUM = 0.9  # of batch norm's running averages
+
+
+class Share(NamedTuple):
+    """What one replica computes in one pass."""
+
+    batch: Batch
+    counts: Any = True  # false for a filler, which keeps a replica in step when the clips have run out
+
+
+Pass = Sequence[Share]  # one for each replica of this process
 
 
 class StepResult(NamedTuple):
     """Left on the device until somebody needs it."""
 
-    losses: tf.Tensor  # [batch]
+    losses: tf.Tensor  # [clips], pass by pass and replica by replica, fillers included
     applied: tf.Tensor  # false if the gradient was not finite, and the weights were left alone
+    rescaled: tf.Tensor  # true if float16's loss scale may be to blame for that, and has been lowered
+
+
+class _Sums(NamedTuple):
+    """All that an update needs. Adding two gives that of both their batches."""
+
+    clips: tf.Tensor  # with a finite loss
+    frames: tf.Tensor
+    gradients: list[tf.Tensor]
+    statistics: list[tf.Tensor]  # batch norm's, times `frames`
 
 
 class TrainStep:
     """Traced once, for every batch size and length. Layers named in `frozen` get no backward pass."""
 
     def __init__(
-        self, model: keras.Model, strategy: Any, options: TrainingOptions, frozen: Collection[str] = ()
+        self, model: keras.Model, spec: ModelSpec, strategy: Any, config: Config, frozen: Collection[str] = ()
     ) -> None:
-        self.model = model
-        self.strategy = strategy
-        self.options = options
+        self.model, self.spec, self.strategy = model, spec, strategy
         self.frozen = tuple(frozen)
-        trained = {name: w for name, w in named_weights(model).items() if name.partition("/")[0] not in frozen}
+        self._options, self._seed = config.optimizer, config.training.random_seed
+        moving = {name: w for name, w in named_weights(model).items() if name.partition("/")[0] not in frozen}
+        trainable = named_weights(model, trainable_only=True)
+        self._averages = [weight for name, weight in moving.items() if name not in trainable]
         with strategy.scope():
-            self.optimizer = Adam(trained, options)
-        signature = [BATCH_SPEC, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.float32)]
-        self.function = tf.function(self._distributed, input_signature=signature, autograph=False)
+            self.optimizer = build_optimizer({n: w for n, w in moving.items() if n in trainable}, config.optimizer)
+            self.loss_scale = LossScale(needed=model.compute_dtype == "float16")
+        self._held: Any = None  # `_Sums` of variables, made when an update first takes several passes
 
-    def __call__(self, batch: Batch, step: int, rate: float) -> StepResult:
-        return self.function(batch, tf.constant(step, tf.int64), tf.constant(rate, tf.float32))
+        shares = [Share(batch_spec(spec.features), tf.TensorSpec([], tf.bool))] * len(strategy.extended.worker_devices)
+        step, rate, commit = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.float32, tf.bool))
+        self.function = tf.function(self._whole, input_signature=[shares, step, rate, commit], autograph=False)
+        self._hold_pass = tf.function(self._hold, input_signature=[shares, step, step], autograph=False)
+        self._apply_held = tf.function(self._release, input_signature=[rate, commit], autograph=False)
+
+    def __call__(self, passes: Sequence[Pass], step: int, rate: float, commit: bool = True) -> StepResult:
+        """Without `commit` it does all the same work, and changes nothing."""
+        ending = (tf.constant(rate, tf.float32), tf.constant(commit))
+        if len(passes) == 1:
+            return self.function(list(passes[0]), tf.constant(step, tf.int64), *ending)
+        self._make_held()
+        losses = [
+            self._hold_pass(list(shares), tf.constant(step, tf.int64), tf.constant(number, tf.int64))
+            for number, shares in enumerate(passes)
+        ]
+        return StepResult(tf.concat(losses, axis=0), *self._apply_held(*ending))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The variables that a checkpoint needs besides the weights."""
+        return self.optimizer.state | self.loss_scale.state
+
+    def load(self, stored: Any) -> list[str]:
+        """Returns the layers whose optimiser state starts afresh."""
+        self.loss_scale.load(stored)
+        return self.optimizer.load(stored)
+
+    @property
+    def normalizes_batches(self) -> bool:
+        return bool(self._averages)
+
+    @property
+    def traces(self) -> int:
+        return max(function.experimental_get_tracing_count() for function in (self.function, self._hold_pass))
 
     def operation_types(self) -> set[str]:
         """Of the traced step, those inside its loops and functions included."""
@@ -43,36 +103,83 @@ class TrainStep:
         nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
         return {node.op for node in nodes}
 
-    def _distributed(self, batch: Batch, step: tf.Tensor, rate: tf.Tensor) -> StepResult:
-        results = self.strategy.experimental_local_results(self.strategy.run(self._update, (batch, step, rate)))
-        return StepResult(tf.concat([result.losses for result in results], axis=0), results[0].applied)
+    def train_pass(self, step: tf.Tensor, number: Any = 0) -> TrainPass:
+        """For pass `number` of an update, on this replica."""
+        context = tf.distribute.get_replica_context()
+        share = tf.cast(context.replica_id_in_sync_group, tf.int64) + number * context.num_replicas_in_sync
+        return TrainPass(tf.stack([self._seed + share * 2**32, step]), self.frozen)
 
-    def logits(self, batch: Batch, step: tf.Tensor) -> tf.Tensor:
-        replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int64)
-        seed = tf.stack([self.options.random_seed + replica * 2**32, step])
-        return self.model(batch.features, batch.lengths, seed=seed)
+    def logits(self, batch: Batch, train_pass: TrainPass) -> tf.Tensor:
+        return self.model(batch.features, batch.lengths, train_pass=train_pass)
 
-    def losses(self, batch: Batch, step: tf.Tensor) -> tf.Tensor:
-        return ctc_loss(self.logits(batch, step), batch.lengths, batch.labels, batch.label_lengths)
+    def losses(self, batch: Batch, train_pass: TrainPass) -> tf.Tensor:
+        lengths = self.spec.output_frames(batch.lengths)
+        return ctc_loss(self.logits(batch, train_pass), lengths, batch.labels, batch.label_lengths)
 
-    def gradients(self, batch: Batch, step: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Each clip's loss, and the gradient of the sum of the finite ones."""
+    def gradients(self, batch: Batch, train_pass: TrainPass, factor: Any = 1.0) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Each clip's loss, and the gradient of `factor` times the sum of the finite ones."""
         weights = list(self.optimizer.weights.values())
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
-            losses = self.losses(batch, step)
-        return losses, tape.gradient(losses, weights)
+            losses = self.losses(batch, train_pass)
+        return losses, tape.gradient(losses, weights, tf.fill(tf.shape(losses), factor))
 
-    def _update(self, batch: Batch, step: tf.Tensor, rate: tf.Tensor) -> StepResult:
-        losses, gradients = self.gradients(batch, step)
-        clips = tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
+    def _whole(self, shares: Pass, step: tf.Tensor, rate: tf.Tensor, commit: tf.Tensor) -> StepResult:
+        def on_replica(share: Share) -> StepResult:
+            losses, sums = self._sums(share, self.train_pass(step))
+            return StepResult(losses, *self._update(sums, rate, commit))
+
+        results = on_replicas(self.strategy, on_replica, shares)
+        return results[0]._replace(losses=tf.concat([result.losses for result in results], axis=0))
+
+    def _make_held(self) -> None:
+        def local(shape: Any) -> Any:  # each replica's own
+            when, how = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
+            return tf.Variable(tf.zeros(shape), trainable=False, synchronization=when, aggregation=how)
+
+        if self._held is None:
+            with self.strategy.scope():
+                gradients = [local(weight.shape) for weight in self.optimizer.weights.values()]
+                self._held = _Sums(local([]), local([]), gradients, [local(each.shape) for each in self._averages])
+
+    def _hold(self, shares: Pass, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+        def on_replica(share: Share) -> tf.Tensor:
+            losses, sums = self._sums(share, self.train_pass(step, number))
+            kept = tf.cast(number > 0, tf.float32)  # the first pass clears what an earlier update left
+            for held, value in zip(tf.nest.flatten(self._held), tf.nest.flatten(sums), strict=True):
+                held.assign(tf.math.multiply_no_nan(held, kept) + value)
+            return losses
+
+        return tf.concat(on_replicas(self.strategy, on_replica, shares), axis=0)
+
+    def _release(self, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def on_replica() -> tuple[tf.Tensor, tf.Tensor]:
+            return self._update(tf.nest.map_structure(tf.convert_to_tensor, self._held), rate, commit)
+
+        return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]
+
+    def _sums(self, share: Share, train_pass: TrainPass) -> tuple[tf.Tensor, _Sums]:
+        counts = tf.cast(share.counts, tf.float32)
+        losses, gradients = self.gradients(share.batch, train_pass, counts * self.loss_scale.factor)
+        clips = counts * tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
+        frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
+        measured = {id(variable): value for variable, value in train_pass.statistics}
+        return losses, _Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
+
+    def _update(self, sums: _Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # Summed over the replicas first, so that the mean and the clipping see the whole batch.
-        clips, *gradients = tf.distribute.get_replica_context().all_reduce("SUM", [clips, *gradients])
-        norm = tf.linalg.global_norm(gradients) / clips
-        go = tf.math.is_finite(norm)
-        scale = 1 / clips
-        if limit := self.options.gradient_clip_norm:
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync > 1:
+            sums = tf.nest.pack_sequence_as(sums, context.all_reduce("SUM", tf.nest.flatten(sums)))
+        scale = 1 / (sums.clips * self.loss_scale.factor)
+        norm = tf.linalg.global_norm(sums.gradients) * scale
+        finite = tf.math.is_finite(norm)
+        go = finite & commit
+        if limit := self._options.gradient_clip_norm:
             scale *= limit / tf.maximum(norm, limit)
         scale = tf.where(go, scale, 0.0)
-        self.optimizer.apply([tf.math.multiply_no_nan(gradient, scale) for gradient in gradients], rate, go)
-        return StepResult(losses, go)
+        self.optimizer.apply([tf.math.multiply_no_nan(gradient, scale) for gradient in sums.gradients], rate, go)
+        for average, total in zip(self._averages, sums.statistics, strict=True):
+            moved = _NORM_MOMENTUM * average + (1 - _NORM_MOMENTUM) / sums.frames * total
+            tf.raw_ops.AssignVariableOp(resource=average.handle, value=tf.where(go, moved, average))
+        return go, self.loss_scale.adapt(finite, commit)

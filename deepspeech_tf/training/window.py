@@ -7,6 +7,7 @@ import numpy as np
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
 from deepspeech_tf.manifests.corpus import ClipSet
+from deepspeech_tf.training.feed import FILLER
 from deepspeech_tf.training.progress import Tally
 from deepspeech_tf.training.step import StepResult
 
@@ -19,6 +20,7 @@ class StepWindow:
         self._pending: list[tuple[np.ndarray, StepResult]] = []
         self._input_wait_s = 0.0
         self._opened = time.perf_counter()
+        self._overflow_announced = False
         self.updates_refused_in_a_row = 0
 
     def __len__(self) -> int:
@@ -36,16 +38,27 @@ class StepWindow:
         """After a chore, such as saving, that is no part of a step."""
         self._opened = time.perf_counter()
 
+    def start_epoch(self, clips: ClipSet) -> None:
+        """`clips` has this epoch's lengths."""
+        self._clips = clips
+        self.restart_clock()
+
     def read(self) -> Tally:
         """Sum up and empty the window, naming the clips that were kept out of the weights."""
-        batches, results = zip(*self._pending, strict=True)
+        padded, results = zip(*self._pending, strict=True)
         losses = tf.concat([result.losses for result in results], axis=0).numpy().astype(np.float64)
-        applied = tf.stack([result.applied for result in results]).numpy()
+        applied, rescaled = tf.stack([[result.applied, result.rescaled] for result in results]).numpy().T
+        losses = losses[np.concatenate(padded) != FILLER]
+        batches = [batch[batch != FILLER] for batch in padded]
         indices = np.concatenate(batches)
-        counted = np.isfinite(losses) & np.repeat(applied, [len(batch) for batch in batches])
+        counted = np.isfinite(losses) & np.repeat(applied | rescaled, [len(batch) for batch in batches])
         start = 0
-        for batch, was_applied in zip(batches, applied, strict=True):
-            self._announce(batch, np.isfinite(losses[start : start + len(batch)]), was_applied)
+        for batch, was_applied, was_rescaled in zip(batches, applied, rescaled, strict=True):
+            finite = np.isfinite(losses[start : start + len(batch)])
+            if was_rescaled and finite.all():
+                self._announce_overflow()
+            else:
+                self._announce(batch, finite, was_applied)
             start += len(batch)
         now = time.perf_counter()
         tally = Tally(
@@ -59,6 +72,11 @@ class StepWindow:
         )
         self._pending, self._input_wait_s, self._opened = [], 0.0, now
         return tally
+
+    def _announce_overflow(self) -> None:
+        if not self._overflow_announced:
+            log.info("float16 overflowed, so one update was skipped and the loss scale halved. A few such are normal.")
+        self._overflow_announced = True
 
     def _announce(self, batch: np.ndarray, finite: np.ndarray, applied: bool) -> None:
         self.updates_refused_in_a_row = 0 if applied else self.updates_refused_in_a_row + 1

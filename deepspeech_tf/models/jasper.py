@@ -1,0 +1,128 @@
+"""Jasper BxR, and QuartzNet, which splits each wide convolution into a depthwise one and a 1x1."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
+from deepspeech_tf.kernels.convolution import convolve, convolve_depthwise
+from deepspeech_tf.kernels.normalization import Activation
+from deepspeech_tf.models.layers import Composite, Normalized, Output, TrainPass, pass_for, zero_padding
+
+
+class Row(NamedTuple):
+    size: int  # of the kernel, in frames
+    channels: int
+    dropout: float = 1.0  # times --dropout_rate
+    stride: int = 1
+    dilation: int = 1
+
+
+# The prologue, five kinds of block and two epilogues of arXiv:1904.03288 and arXiv:1910.10261.
+_PUBLISHED = {
+    "jasper": (
+        *(Row(11, 256), Row(11, 256), Row(13, 384), Row(17, 512), Row(21, 640, 1.5), Row(25, 768, 1.5)),
+        *(Row(29, 896, 2, dilation=2), Row(1, 1024, 2)),
+    ),
+    "quartznet": (
+        *(Row(33, 256), Row(33, 256), Row(39, 256), Row(51, 512), Row(63, 512), Row(75, 512)),
+        *(Row(87, 512, dilation=2), Row(1, 1024)),
+    ),
+}
+
+
+def rows_of(options: ModelOptions) -> list[Row]:
+    """The prologue, each block, and the two epilogues."""
+    prologue, *kinds, wide, pointwise = _PUBLISHED[options.model]
+    blocks = [kinds[index * len(kinds) // options.blocks] for index in range(options.blocks)]
+    rows = [prologue._replace(stride=options.stride), *blocks, wide]
+    rows = [*(row._replace(size=options.kernel_size or row.size) for row in rows), pointwise]
+    return [row._replace(channels=options.channels, dropout=1.0) if options.channels else row for row in rows]
+
+
+class Convolution(Normalized):
+    """[batch, frames, inputs] -> [batch, frames, channels]: convolution, batch norm, and any activation."""
+
+    def __init__(self, inputs: int, row: Row, separable: bool, activation: Activation | None, **kwargs: Any) -> None:
+        super().__init__(row.channels, **kwargs)
+        self._steps = (row.stride, row.dilation)
+        self._activation = activation
+        self.depthwise_kernel = None
+        if separable and row.size > 1:
+            self.depthwise_kernel = self.add_kernel("depthwise_kernel", row.size, inputs)
+        self.kernel = self.add_kernel("kernel", 1 if separable else row.size, inputs, row.channels)
+
+    def call(
+        self, x: tf.Tensor, inside: tf.Tensor, train_pass: TrainPass | None, residual: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        if self.depthwise_kernel is None:
+            x = convolve(x, self.cast(self.kernel), *self._steps)
+        else:
+            x = convolve(convolve_depthwise(x, self.cast(self.depthwise_kernel), *self._steps), self.cast(self.kernel))
+        return self.normalize(x, inside, train_pass, residual, self._activation)
+
+
+class Block(Composite):
+    """R convolutions. A projection of each source is added before the last ReLU. The last source is the input."""
+
+    def __init__(
+        self, sources: Sequence[int], row: Row, repeats: int, separable: bool, activation: Activation, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.chain = [
+            self.add(Convolution(row.channels if n else sources[-1], row, separable, activation, name=f"conv_{n + 1}"))
+            for n in range(repeats)
+        ]
+        self.projections = [
+            self.add(Convolution(width, Row(1, row.channels), False, None, name=f"residual_{n + 1}"))
+            for n, width in enumerate(sources)
+        ]
+
+    def call(self, sources: list[tf.Tensor], inside: tf.Tensor, train_pass: TrainPass | None) -> tf.Tensor:
+        residual = None
+        for projection, source in zip(self.projections, sources, strict=True):
+            residual = projection(source, inside, train_pass=train_pass, residual=residual)
+        x = sources[-1]
+        for layer in self.chain:
+            x = layer(x, inside, train_pass=train_pass, residual=residual if layer is self.chain[-1] else None)
+        return x
+
+
+class Jasper(keras.Model):
+    def __init__(self, spec: ModelSpec, dropout: DropoutOptions) -> None:
+        options = spec.model
+        super().__init__(name=options.model)
+        self._output_frames = spec.output_frames
+        self._first_source = 0 if options.dense_residuals else -1
+        separable = options.model == "quartznet"
+
+        def activation(row: Row) -> Activation:
+            rate = dropout.dropout_rate
+            return Activation(dropout_rate=min(rate * row.dropout, (1 + rate) / 2))
+
+        def single(name: str, inputs: int, row: Row) -> Convolution:
+            return Convolution(inputs, row, separable, activation(row), name=name)
+
+        first, *rows, wide, pointwise = rows_of(options)
+        self.prologue = single("prologue", spec.features.feature_size, first)
+        self.blocks, widths = [], [first.channels]
+        for number, row in enumerate(rows, 1):
+            sources, name = widths[self._first_source :], f"block_{number}"
+            self.blocks.append(Block(sources, row, options.sub_blocks, separable, activation(row), name=name))
+            widths.append(row.channels)
+        self.epilogues = [single("epilogue_1", widths[-1], wide), single("epilogue_2", wide.channels, pointwise)]
+        self.head = Output(pointwise.channels, spec.alphabet.num_classes, name="output")
+        self.built = True
+
+    def call(self, features: tf.Tensor, lengths: tf.Tensor, train_pass: TrainPass | None = None) -> tf.Tensor:
+        """features [batch, frames, size] -> time-major logits [output frames, batch, classes]."""
+        inside = tf.sequence_mask(self._output_frames(lengths), self._output_frames(tf.shape(features)[1]))
+        x = zero_padding(features, lengths)
+        outputs = [self.prologue(x, inside, train_pass=pass_for(self.prologue, train_pass))]
+        for block in self.blocks:
+            outputs.append(block(outputs[self._first_source :], inside, train_pass=pass_for(block, train_pass)))
+        x = outputs[-1]
+        for layer in self.epilogues:
+            x = layer(x, inside, train_pass=pass_for(layer, train_pass))
+        return tf.transpose(self.head(x), [1, 0, 2])

@@ -1,0 +1,22 @@
+# From scratch on 1 to 20 hours of any language.
+model: quartznet
+blocks: 5
+sub_blocks: 2
+channels: 256
+kernel_size: 11
+stride: 3
+dropout_rate: 0.1
+speed_factors: 0.9,1,1.1
+augment: spec_augment[freq_masks=2,freq_width=10,time_masks=0,time_masks_per_second=0.7,time_width=150]
+optimizer: adamw
+learning_rate: 0.003
+beta2: 0.98
+weight_decay: 0.05
+warmup_epochs: 1
+lr_schedule: cosine
+epochs: 40
+train_batch_seconds: 30
+dev_batch_size: 8
+test_batch_size: 8
+best_by: cer
+average_best: 5

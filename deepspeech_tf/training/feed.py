@@ -1,0 +1,105 @@
+"""How an epoch's clips become updates, and each update's clips are shared out over passes and replicas."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from deepspeech_tf import batching
+from deepspeech_tf.console import count
+from deepspeech_tf.manifests.corpus import ClipSet
+from deepspeech_tf.pipeline import Draws, Pipeline
+from deepspeech_tf.runtime import Runtime
+from deepspeech_tf.training.step import Pass, Share
+
+FILLER = -1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An update sees a batch x `replicas` x `accumulation`. Each batch is run in `splits` passes."""
+
+    batch_size: int
+    batch_frames: int  # of padded audio, in place of `batch_size` unless it is 0
+    replicas: int
+    accumulation: int
+    splits: int = 1
+
+    @property
+    def batches(self) -> int:
+        return self.replicas * self.accumulation
+
+    @property
+    def passes(self) -> int:
+        return self.accumulation * self.splits
+
+    @property
+    def update_size(self) -> str:
+        """Equal for layouts that give the same updates."""
+        return f"{self.batch_frames * self.batches}f" if self.batch_frames else str(self.batch_size * self.batches)
+
+    def plan(self, clips: ClipSet, seed: int, epoch: int) -> batching.Plan:
+        size, frames = self.batch_size * self.batches, self.batch_frames * self.batches
+        return batching.plan_epoch(clips.frames, size, seed, epoch, frames)
+
+    def describe(self, frame_s: float) -> str:
+        def amount(times: int) -> str:
+            if self.batch_frames:
+                return f"up to {self.batch_frames * times * frame_s:g} s of padded audio"
+            return count(self.batch_size * times, "clip")
+
+        if self.batches == 1:
+            return amount(1)
+        return (
+            f"{amount(self.batches)}: {amount(1)} x {count(self.replicas, 'replica')} x {self.accumulation} accumulated"
+        )
+
+
+class Update(NamedTuple):
+    passes: list[Pass]
+    indices: np.ndarray  # of this process's clips, in the order of the step's losses, with FILLER for a filler
+
+
+def shared_out(frames: np.ndarray, batch: np.ndarray, layout: Layout) -> list[np.ndarray]:
+    """Share number `pass * replicas + replica`. Some may be empty."""
+    return batching.split(frames, batch, layout.passes * layout.replicas)
+
+
+def all_shares(clips: ClipSet, plan: batching.Plan, layout: Layout) -> batching.Plan:
+    """The batches that are really computed, each padded by itself."""
+    return [share for batch in plan for share in shared_out(clips.frames, batch, layout) if len(share)]
+
+
+def rehearsal_pass(pipeline: Pipeline, runtime: Runtime, clips: ClipSet, indices: np.ndarray) -> Pass:
+    """The same clips for every replica."""
+    return [Share(next(pipeline.batches(clips, [indices], None, device))) for device in runtime.input_devices]
+
+
+def updates(
+    pipeline: Pipeline,
+    runtime: Runtime,
+    clips: ClipSet,
+    plan: batching.Plan,
+    layout: Layout,
+    draws: Draws | None = None,
+) -> Iterator[Update]:
+    """Reads only the clips of this process's replicas, each straight to its device. Reading starts at once."""
+    shares = [shared_out(clips.frames, batch, layout) for batch in plan]
+    mine = [[each[replica :: layout.replicas] for each in shares] for replica in runtime.local_replicas]
+    filler = np.array([clips.frames.argmin()])
+    if draws:
+        draws = draws._replace(clock_step=draws.clock_step / layout.passes)
+    readers = [
+        pipeline.batches(clips, [part if len(part) else filler for parts in own for part in parts], draws, device)
+        for own, device in zip(mine, runtime.input_devices, strict=True)
+    ]
+
+    def update(position: int) -> Update:
+        parts = [[own[position][number] for own in mine] for number in range(layout.passes)]
+        passes: list[Pass] = [
+            [Share(next(reader), len(part) > 0) for reader, part in zip(readers, row, strict=True)] for row in parts
+        ]
+        return Update(passes, np.concatenate([part if len(part) else [FILLER] for row in parts for part in row]))
+
+    return map(update, range(len(plan)))
