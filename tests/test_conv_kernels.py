@@ -1,0 +1,188 @@
+"""Convolutions and batch norm: each kernel, and every gradient, against the definition in float64."""
+
+import contextlib
+import math
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from deepspeech_tf.backend import tf
+from deepspeech_tf.kernels import native
+from deepspeech_tf.kernels.convolution import convolve, convolve_2d, convolve_depthwise
+from deepspeech_tf.kernels.normalization import EPSILON, Activation, Moments, normalize
+
+TOLERANCE = {tf.float32: 2e-5, tf.bfloat16: 2e-2, tf.float16: 3e-3}  # of the largest value
+SEED = tf.constant([-3, 1 << 40], tf.int64)
+
+
+@pytest.fixture(params=["tuned", "plain"])
+def kernel(request):
+    with native.plain_ops() if request.param == "plain" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture(params=TOLERANCE, ids=lambda dtype: dtype.name)
+def dtype(request):
+    return request.param
+
+
+def noise(*shape, dtype=tf.float32, seed=0):
+    return tf.cast(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32), dtype)
+
+
+def with_gradients(function, *inputs):
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        y = function(*inputs)
+    dy = tf.cast(noise(*y.shape, dtype=tf.bfloat16, seed=9), y.dtype)
+    return [y, *tape.gradient(y, inputs, dy, tf.UnconnectedGradients.ZERO)]
+
+
+def assert_matches(function, definition, *inputs):
+    found = with_gradients(function, *inputs)
+    wanted = with_gradients(definition, *(tf.cast(each, tf.float64) for each in inputs))
+    assert [each.dtype for each in found] == [inputs[0].dtype, *(each.dtype for each in inputs)]
+    for one, other in zip(found, wanted, strict=True):
+        assert one.shape == other.shape
+        limit = TOLERANCE[inputs[0].dtype] * np.abs(other).max(initial=1e-3)
+        np.testing.assert_allclose(tf.cast(one, tf.float64), other, rtol=0, atol=limit)
+
+
+def windows(x, axis, size, stride, dilation=1):
+    """`axis` becomes [results, size]."""
+    padding = [[size // 2 * dilation * (n == axis)] * 2 for n in range(x.shape.rank)]
+    places = np.arange(0, x.shape[axis], stride)[:, None] + np.arange(size) * dilation
+    return tf.gather(tf.pad(x, padding), places, axis=axis)
+
+
+# frames, channels, size, stride, dilation
+SHAPES = [
+    (37, 50, 13, 1, 1),
+    (20, 7, 5, 3, 1),
+    (21, 33, 11, 2, 1),
+    (23, 19, 9, 1, 2),
+    (2, 16, 7, 3, 2),
+    (9, 5, 1, 2, 1),
+]
+
+
+@pytest.mark.parametrize(("frames", "channels", "size", "stride", "dilation"), SHAPES)
+def test_depthwise_convolution(kernel, dtype, frames, channels, size, stride, dilation):
+    assert_matches(
+        lambda x, w: convolve_depthwise(x, w, stride, dilation),
+        lambda x, w: tf.reduce_sum(windows(x, 1, size, stride, dilation) * w, 2),
+        noise(3, frames, channels, dtype=dtype),
+        noise(size, channels, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize(("frames", "channels", "size", "stride", "dilation"), [*SHAPES, (101, 35, 1, 1, 1)])
+def test_convolution(kernel, dtype, frames, channels, size, stride, dilation):
+    assert_matches(
+        lambda x, w: convolve(x, w, stride, dilation),
+        lambda x, w: tf.einsum("btki,kio->bto", windows(x, 1, size, stride, dilation), w),
+        noise(3, frames, channels, dtype=dtype),
+        noise(size, channels, 41, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize(("inputs", "strides"), [(1, (3, 2)), (6, (1, 2))])
+def test_convolution_over_time_and_bands(kernel, dtype, inputs, strides):
+    assert_matches(
+        lambda x, w: convolve_2d(x, w, strides),
+        lambda x, w: tf.einsum("btkfji,kjio->btfo", windows(windows(x, 2, 7, strides[1]), 1, 5, strides[0]), w),
+        noise(2, 14, 18, inputs, dtype=dtype),
+        noise(5, 7, inputs, 9, dtype=dtype),
+    )
+
+
+def defined_norm(mask, moments, activation, x, gamma, beta, residual=0.0):
+    mean, variance = (tf.cast(each, tf.float64) for each in moments or tf.nn.moments(tf.boolean_mask(x, mask), 0))
+    y = (x - mean) / tf.sqrt(variance + EPSILON) * gamma + beta + residual
+    if activation:
+        y = tf.clip_by_value(y, 0, activation.ceiling)
+    return y * tf.cast(mask[..., None], tf.float64)
+
+
+@pytest.mark.parametrize(
+    ("stored", "residual", "activation"),
+    [(False, False, None), (False, True, Activation()), (True, True, None), (True, False, Activation())],
+)
+def test_batch_norm(kernel, dtype, stored, residual, activation):
+    mask = tf.sequence_mask([70, 0, 33], 70)
+    moments = Moments(noise(21, seed=1), tf.exp(noise(21, seed=2))) if stored else None
+    inputs = [noise(3, 70, 21, dtype=dtype) * 2 + 1, noise(21, seed=3), noise(21, seed=4)]
+    assert_matches(
+        lambda x, gamma, beta, added=None: normalize(x, mask, gamma, beta, moments, added, activation)[0],
+        lambda *operands: defined_norm(mask, moments, activation, *operands),
+        *inputs,
+        *[noise(3, 70, 21, dtype=dtype, seed=5)] * residual,
+    )
+
+
+def test_gradient_passes_only_what_dropout_and_the_ceiling_let_through(kernel, dtype):
+    mask, clipped = tf.sequence_mask([[5, 3], [4, 0]], 5), Activation(1.7, 0.3, SEED)
+    x = tf.round(noise(2, 2, 5, 19, dtype=dtype))  # whole numbers, so that none is within rounding of the ceiling
+    moments, ones = Moments(tf.zeros(19), tf.ones(19)), tf.ones(19)
+    kept = tf.cast(normalize(x, mask, 0 * ones, ones, moments, None, clipped)[0] > 0, tf.float64)
+    assert_matches(
+        lambda x, gamma, beta: normalize(x, mask, gamma, beta, moments, None, clipped)[0],
+        lambda *operands: defined_norm(mask, moments, clipped, *operands) * kept / (1 - round(0.3 * 2**16) / 2**16),
+        *(x, ones, ones / 4),
+    )
+
+
+def test_moments_leave_padding_out_and_survive_a_large_mean(kernel):
+    mask = tf.sequence_mask([90, 41], 90)
+    x = tf.where(mask[..., None], noise(2, 90, 5) + 1000, -7e4)
+    _, moments = normalize(x, mask, tf.ones(5), tf.zeros(5))
+    inside = x.numpy()[mask].astype(np.float64)
+    np.testing.assert_allclose(moments, [inside.mean(0), inside.var(0)], rtol=2e-4)
+
+
+def test_a_batch_of_padding_alone_gives_zeros(kernel):
+    def layer(x, w, gamma):
+        return normalize(convolve_depthwise(x, w), tf.zeros([2, 4], tf.bool), gamma, gamma)[0]
+
+    assert not any(np.any(each) for each in with_gradients(layer, noise(2, 4, 5), noise(3, 5), noise(5)))
+
+
+def test_a_nan_is_not_hidden_by_the_relu(kernel):
+    x = tf.constant([[1.0, math.nan], [2.0, 0.0]])
+    y, _ = normalize(x, tf.ones(2, tf.bool), tf.ones(2), tf.zeros(2), activation=Activation(20.0))
+    assert np.isnan(y).tolist() == [[False, True]] * 2
+
+
+def test_dropout_follows_the_seed_and_nothing_else(kernel):
+    def dropped(seed, data=0):
+        x, activation = noise(500, 99, seed=data), Activation(dropout_rate=0.25, seed=seed)
+        y = normalize(x, tf.ones(500, tf.bool), tf.zeros(99), tf.ones(99), activation=activation)[0].numpy()
+        assert y.mean() == pytest.approx(1, abs=0.01)
+        return y == 0
+
+    first = dropped(SEED)
+    assert (first == dropped(SEED, data=1)).all()
+    others = [dropped(SEED + step) for step in ([0, 1], [1, 0], [0, 1 << 40], [1 << 32, 0])]
+    for other in (*others, np.roll(first, 1), np.roll(first, 1, axis=0)):
+        assert (first & other).mean() == pytest.approx(0.25**2, abs=0.005)
+
+
+def block(x, taps, weights, gamma):
+    mask = tf.ones(tf.shape(x)[:2], tf.bool)
+    y = convolve(convolve_depthwise(x, taps, dilation=2), weights)
+    return normalize(y, mask, gamma, gamma, None, x, Activation(20.0, 0.1, SEED))[0]
+
+
+def test_results_do_not_depend_on_threads_or_on_other_replicas():
+    inputs = noise(5, 700, 100), noise(13, 100), noise(1, 100, 100), noise(100)
+    with mock.patch.object(native, "threads", lambda: 1):
+        alone = with_gradients(block, *inputs)
+    with (
+        ThreadPoolExecutor(3) as replicas,
+        ThreadPoolExecutor(4) as pool,
+        mock.patch.multiple(native, threads=lambda: 4, _pool=lambda: pool),
+    ):
+        for results in replicas.map(lambda _: with_gradients(block, *inputs), range(3)):
+            assert all(map(np.array_equal, results, alone))
