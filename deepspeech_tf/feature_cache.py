@@ -70,10 +70,10 @@ class FeatureCache:
                 *(self.path, _size(expected), _size(free)),
             )
 
-    def get(self, sample: Sample, factor: float) -> np.ndarray | None:
-        """float32 [frames, feature size], read-only."""
-        stored = self._cache.get(_entry(sample, factor))
-        return np.frombuffer(stored, np.float32).reshape(-1, self._feature_size) if stored else None
+    def get(self, clips: Iterable[tuple[Sample, float]]) -> list[np.ndarray | None]:
+        """For each clip and speed: read-only float32 [frames, feature size], if it is stored."""
+        found = self._cache.get_many([_entry(sample, factor) for sample, factor in clips])
+        return [np.frombuffer(each, np.float32).reshape(-1, self._feature_size) if each else None for each in found]
 
     def put(self, entries: Iterable[tuple[Sample, float, np.ndarray]]) -> None:
         if self._has_room:

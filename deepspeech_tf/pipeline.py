@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from deepspeech_tf import features
 from deepspeech_tf.audio import AudioError
 from deepspeech_tf.augment import Augmenter, speed
+from deepspeech_tf.augment.chain import Chain
 from deepspeech_tf.augment.context import BEFORE_CACHE
 from deepspeech_tf.backend import tf
 from deepspeech_tf.batching import Plan, padded_frames
@@ -47,9 +48,6 @@ def batch_spec(options: FeatureOptions) -> Batch:
     )
 
 
-BATCH_SPEC = batch_spec(FeatureOptions())
-
-
 class Draws(NamedTuple):
     """What augmentation follows from. Batch i of a plan is at the run's progress `clock + i * clock_step`."""
 
@@ -70,9 +68,17 @@ class _PlayedClips(ClipSet):
         return _played(super().select(indices), speeds=self.speeds[indices], stand_ins=self.stand_ins)
 
 
-def _played(clips: ClipSet, **changes: np.ndarray | bool) -> _PlayedClips:
+def _played(clips: ClipSet, **changes: Any) -> _PlayedClips:
     fields = {field.name: getattr(clips, field.name) for field in dataclasses.fields(ClipSet)}
     return _PlayedClips(**fields | changes)
+
+
+class _Row(NamedTuple):
+    sample: Sample
+    factor: float  # its speed
+    labels: np.ndarray
+    fewest_frames: int
+    chain: Chain
 
 
 class Pipeline:
@@ -86,9 +92,10 @@ class Pipeline:
         """`folder` takes the cache that --speed_factors needs, if --feature_cache names none."""
         self.spec = spec
         self._augmenter = Augmenter(augmentation or AugmentationOptions(), spec.features)
+        self._unchanged = Chain([], spec.features)
         self._trim = SilenceTrimmer(spec.features.audio_sample_rate) if options.trim_silence else None
         self._surveyed: ClipSet | None = None
-        self._usable_factors = np.zeros(0, np.int8)  # [surveyed clips]
+        self._usable_factors = np.zeros(0, np.int32)  # [surveyed clips]
         path = folder / FILE_NAME if folder and self._augmenter.factors else None
         if options.feature_cache:
             prefix = Path(options.feature_cache)
@@ -110,6 +117,10 @@ class Pipeline:
                 "The cache cannot serve the %s of training clips that draw %s, which must precede the features.",
                 *(f"{share:.0%}", " or ".join(dict.fromkeys(each.name for each in early))),
             )
+
+    @property
+    def speed_factors(self) -> tuple[float, ...]:
+        return self._augmenter.factors
 
     @property
     def longest_stretch(self) -> float:
@@ -203,52 +214,55 @@ class Pipeline:
         labels = self.spec.alphabet.encode(sample.transcript)
         return labels, self.spec.input_frames(max(1, frames_needed(labels)))
 
+    def _row(self, clips: ClipSet, index: int, draws: Draws | None) -> _Row:
+        sample = clips.samples[index]
+        labels, needed = self._spelt(sample)
+        factor = float(clips.speeds[index]) if isinstance(clips, _PlayedClips) else 1.0
+        chain = self._augmenter.draw(draws.seed, draws.epoch, index, draws.clock, needed) if draws else self._unchanged
+        return _Row(sample, factor, np.array(labels, np.int32), needed, chain)
+
     def _load(self, clips: ClipSet, indices: np.ndarray, draws: Draws | None) -> tuple[np.ndarray, ...]:
         options = self.spec.features
-        played = clips if isinstance(clips, _PlayedClips) else None
-        transcripts, matrices, computed = [], [], []
-        for index in indices.tolist():
-            sample, factor = clips.samples[index], float(played.speeds[index]) if played else 1.0
-            labels, needed = self._spelt(sample)
-            chain = self._augmenter.nothing()
-            if draws:
-                chain = self._augmenter.draw(draws.seed, draws.epoch, index, draws.clock, needed)
-            cache = None if chain.needs_audio else self.cache
-            matrix = cache.get(sample, factor) if cache else None
-            if matrix is None or len(matrix) < needed:
-                samples = self._samples(sample, factor, needed)
-                matrix, frames = chain.extract(samples), features.count_frames(len(samples), options)
-                computed += [(sample, factor, matrix)] if cache else []
+        rows = [self._row(clips, index, draws) for index in indices.tolist()]
+        cacheable = [(row.sample, row.factor) for row in rows if not row.chain.needs_audio]
+        stored = iter(self.cache.get(cacheable) if self.cache else ())
+        matrices, computed = [], []
+        for index, row in zip(indices, rows, strict=True):
+            matrix = None if row.chain.needs_audio else next(stored, None)
+            if matrix is None or len(matrix) < row.fewest_frames:
+                samples = self._samples(row)
+                matrix, frames = row.chain.extract(samples), features.count_frames(len(samples), options)
+                if not row.chain.needs_audio:
+                    computed.append((row.sample, row.factor, matrix))
             else:
                 frames = len(matrix)
             if self._trim:  # from here on, the set knows the length that is really trained on
                 clips.seconds[index] = features.samples_for(frames, options) / options.audio_sample_rate
-            if played and played.stand_ins:
+            if isinstance(clips, _PlayedClips) and clips.stand_ins:
                 matrix = np.resize(matrix, (clips.frames[index], options.feature_size))
-            transcripts.append(np.array(labels, np.int32))
-            matrices.append(chain.finish(matrix))
+            matrices.append(row.chain.finish(matrix))
         if self.cache and computed:
             self.cache.put(computed)
-        longest = max(map(len, matrices))
+        transcripts = [row.labels for row in rows]
         return (
-            *_padded(matrices, (padded_frames(longest), options.feature_size), np.float32),
-            *_padded(transcripts, (max(map(len, transcripts)),), np.int32),
+            *_padded(matrices, padded_frames(max(map(len, matrices)))),
+            *_padded(transcripts, max(map(len, transcripts))),
         )
 
-    def _samples(self, sample: Sample, factor: float, frames_at_least: int) -> np.ndarray:
-        options = self.spec.features
+    def _samples(self, row: _Row) -> np.ndarray:
+        options, sample = self.spec.features, row.sample
         changed = "It has changed since the corpus was checked. Restore it, or run the same command to skip it."
         try:
-            samples = speed.played_at(sample.read(options.audio_sample_rate).samples, factor, options)
+            samples = speed.played_at(sample.read(options.audio_sample_rate).samples, row.factor, options)
         except AudioError as error:
             raise UserError(f"{sample.place}: {error} {changed}") from None
-        if features.count_frames(len(samples), options) < frames_at_least:
+        if features.count_frames(len(samples), options) < row.fewest_frames:
             raise UserError(f"{sample.place}: {sample.name} is too short for its transcript. {changed}")
-        return self._trim(samples, features.samples_for(frames_at_least, options)) if self._trim else samples
+        return self._trim(samples, features.samples_for(row.fewest_frames, options)) if self._trim else samples
 
 
-def _padded(arrays: list[np.ndarray], shape: tuple[int, ...], dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    padded: np.ndarray = np.zeros((len(arrays), *shape), dtype)
+def _padded(arrays: list[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:
+    padded = np.zeros((len(arrays), length, *arrays[0].shape[1:]), arrays[0].dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array
     return padded, np.array([len(array) for array in arrays], np.int32)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from corpora import demo_rows, make_csv
+from corpora import TINY, demo_rows, events, make_csv
 from deepspeech_tf import audio, batching, console, features, silence
 from deepspeech_tf.alphabet import ENGLISH
 from deepspeech_tf.checkpoints.stored import ModelSpec
@@ -75,6 +75,12 @@ def test_buckets_keep_padding_small_and_the_partial_batch():
     plan = batching.plan_epoch(FRAMES, 16, 1, 3)
     assert sorted(map(len, plan)) == [11] + [16] * 62
     assert batching.padding_share(FRAMES, plan) < 0.05
+
+
+def test_speed_factors_add_no_padding_even_to_the_first_epoch():
+    played = (FRAMES / np.random.default_rng(0).choice([0.9, 1, 1.1], len(FRAMES))).astype(int)
+    plain = batching.padding_share(FRAMES, batching.plan_epoch(FRAMES, 16, 1, 1))
+    assert all(batching.padding_share(played, batching.plan_epoch(played, 16, 1, n)) < plain for n in range(3))
 
 
 def test_plans_by_clips_are_those_that_stored_runs_resume():
@@ -321,3 +327,18 @@ with pytest.raises(UserError, match="no such file"):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_augmented_training_resumes_exactly_and_leaves_dev_alone(cli, tmp_path):
+    csv = make_csv(tmp_path / "a.csv", 4)
+    common = ("train", "--train_files", csv, *TINY, "--speed_factors", "0.9,1.1", "--checkpoint_dir")
+    varied = ("--augment", "spec_augment", "volume[p=0.5,dbfs=-20~10]")
+    assert cli(*common, tmp_path / "whole", "--epochs", 2, "--dev_files", csv, *varied).code == 0
+    for folder, flags in (("parts", varied), ("parts", varied), ("plain", ())):
+        assert cli(*common, tmp_path / folder, "--epochs", 1, *flags).code == 0
+    whole, parts, plain = ([e["train_loss"] for e in events(tmp_path / name)] for name in ("whole", "parts", "plain"))
+    assert whole == parts
+    assert whole[0] != plain[0]
+    tested = cli("evaluate", "--checkpoint_dir", tmp_path / "whole", "--load_evaluate", "last", "--test_files", csv)
+    dev_loss = events(tmp_path / "whole")[-1]["dev_loss"]
+    assert float(tested.out.split("loss: ")[1].split()[0]) == pytest.approx(dev_loss, rel=1e-5)

@@ -30,11 +30,8 @@ class Chain:
 
     def __init__(self, steps: list[_Step], options: FeatureOptions) -> None:
         self._steps, self._options = steps, options
-
-    @property
-    def needs_audio(self) -> bool:
-        """If so, cached features are of no use, and what `extract` gives must not be cached."""
-        return self._has(*BEFORE_CACHE)
+        # If so, cached features are of no use, and what `extract` gives must not be cached.
+        self.needs_audio = self._has(*BEFORE_CACHE)
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
         alter_power = (lambda power: self._apply(power, SPECTROGRAM)) if self._has(SPECTROGRAM) else None
@@ -89,6 +86,3 @@ class Augmenter:
                 context = Context(each.stage(self._options), self._options, fewest_frames, random)
                 steps.append(_Step(each, context, values))
         return Chain(steps, self._options)
-
-    def nothing(self) -> Chain:
-        return Chain([], self._options)

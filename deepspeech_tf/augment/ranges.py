@@ -20,10 +20,11 @@ class Range:
 
     def draw(self, clock: float, random: np.random.Generator) -> float:
         """`clock` is the run's progress, from 0 to 1."""
-        value = self.start + (self.end - self.start) * min(max(clock, 0.0), 1.0)
+        value = self.start
+        if self.end != self.start:
+            value += (self.end - self.start) * min(max(clock, 0.0), 1.0)
         if self.spread:
-            value += random.uniform(-self.spread, self.spread)
-        value = max(value, self.floor)
+            value = max(value + random.uniform(-self.spread, self.spread), self.floor)
         return round(value) if self.whole else value
 
     @property

@@ -29,7 +29,7 @@ class Sounds:
         self._lock = threading.Lock()
 
     def check(self) -> None:
-        probes = zip(self._samples, probe_clips(self._samples, self._rate), strict=True)
+        probes = probe_clips(self._samples, self._rate)
         faults = [f"  {each.place}: {each.name}: {probe.cause}" for each, probe in probes if isinstance(probe, Fault)]
         if faults:
             head = f"--augment overlay: {count(len(faults), 'clip')} of {self._path} cannot be used."
