@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import soundfile
 import soxr
 
+from deepspeech_tf import audio_headers
 from deepspeech_tf.errors import UserError
 
 # DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
@@ -22,6 +22,8 @@ BLOCK_S = 10
 _MIN_RATE, _MAX_RATE = 1000, 768_000
 _MAX_CHANNELS = 32
 _LOUDEST_FLOAT = 8.0  # lossy decoders overshoot 1 a little
+_UNSCALED_FLOAT = 100.0  # no mix of clips is this loud, and all but silence is if its scale is 32768
+_CANCELLED_POWER = 0.01
 _OTHER_CONTENT = {
     b"<": "it is a web page, not audio: download it again",
     b"version https://git-lfs": "it is a Git LFS pointer, not audio: run git lfs pull",
@@ -56,31 +58,16 @@ def _unreadable(head: bytes, error: Exception) -> str:
     return f"it is not readable WAV, FLAC, MP3, Vorbis or Opus ({reason})"
 
 
-def _repaired_wav(file: BinaryIO, name: str, size: int) -> BinaryIO:
-    """libsndfile reads a cut WAV as if it were whole, and one with no length as empty. Catch both."""
-    position = 12
-    while position + 8 <= size:
-        file.seek(position)
-        chunk, length = struct.unpack("<4sI", file.read(8))
-        position += 8
-        if chunk == b"data":
-            present = size - position
-            if length == 0 and present:  # recorded through a pipe, so the length was never filled in
-                file.seek(0)
-                content = bytearray(file.read())
-                struct.pack_into("<I", content, position - 4, min(present, 0xFFFFFFFF))
-                struct.pack_into("<I", content, 4, min(size - 8, 0xFFFFFFFF))
-                return io.BytesIO(content)
-            if present + 1 < length < 0x7FFF0000:  # from there up, streaming tools mean "unknown"
-                cause = f"it is cut short, with {present:,} of the {length:,} bytes that its header promises"
-                raise AudioError(name, "broken", cause)
-            break
-        position += length + length % 2
-    return file
+class _Sound(soundfile.SoundFile):
+    length_is_known = True
+
+    def seekable(self) -> bool:
+        """Otherwise soundfile seeks after every read, which fails in a FLAC whose header has no length."""
+        return False
 
 
 @contextlib.contextmanager
-def _opened(source: str | Path | bytes, name: str) -> Iterator[soundfile.SoundFile]:
+def _opened(source: str | Path | bytes, name: str) -> Iterator[_Sound]:
     try:
         file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -92,40 +79,61 @@ def _opened(source: str | Path | bytes, name: str) -> Iterator[soundfile.SoundFi
         head = content.read(64)
         if not head:
             raise AudioError(name, "empty", "the file is empty")
-        if head.startswith(b"RIFF"):
-            content = _repaired_wav(content, name, content.seek(0, os.SEEK_END))
-        content.seek(0)
         try:
+            amended = audio_headers.amended(content)
+            content.seek(0)
             # A descriptor lets libsndfile read without calling back into Python, and hides the extension.
-            target: int | BinaryIO = content
-            if not isinstance(content, io.BytesIO):
+            target: object = amended or content
+            if not amended and not isinstance(content, io.BytesIO):
+                os.lseek(content.fileno(), 0, os.SEEK_SET)
                 target = os.dup(content.fileno())
-                os.lseek(target, 0, os.SEEK_SET)
-            with soundfile.SoundFile(target) as sound:
+            with _Sound(target) as sound:
                 if not _MIN_RATE <= sound.samplerate <= _MAX_RATE:
                     raise AudioError(name, "broken", f"its header gives a rate of {sound.samplerate} Hz")
+                if sound.format != "WAV":
+                    audio_headers.require_no_cut_in_log(sound.extra_info)
+                sound.length_is_known = sound.frames < 2**62 and not (amended and sound.format == "MP3")
                 yield sound
+        except audio_headers.WrongLength as error:
+            raise AudioError(name, "broken", str(error)) from None
         except soundfile.SoundFileError as error:
             raise AudioError(name, "broken", _unreadable(head, error)) from None
 
 
-def _blocks(sound: soundfile.SoundFile, name: str, rate: int) -> Iterator[np.ndarray]:
+def _blocks(sound: _Sound, name: str, rate: int) -> Iterator[np.ndarray]:
     resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
-    block_frames = max(1, BLOCK_S * min(sound.samplerate, 48000) // sound.channels)
-    total = 0
+    block_frames = max(1, min(sound.frames, BLOCK_S * min(sound.samplerate, 48000) // sound.channels))
+    total, power, mono_power = 0, 0.0, 0.0
     while len(block := sound.read(block_frames, dtype="float32", always_2d=True)):
         total += len(block)
+        if not sound.subtype.startswith("PCM"):
+            _require_sane_floats(block, name)
         mono = _mono(block)
-        if not np.isfinite(mono).all():
-            raise AudioError(name, "broken", "it holds samples that are not numbers")
+        if sound.channels > 1:
+            power += float(np.square(block).sum()) / sound.channels
+            mono_power += float(np.square(mono).sum())
         yield resampler.resample_chunk(mono) if resampler else mono
     if not total:
         raise AudioError(name, "empty", "it holds no samples")
-    # An MP3's length can be an estimate, so only a large shortfall proves anything.
-    if total < sound.frames * (0.8 if sound.format == "MP3" else 1) and sound.frames < 2**62:
+    if mono_power < _CANCELLED_POWER * power:
+        raise AudioError(name, "broken", "its channels cancel out when mixed, as one is inverted: keep only one")
+    # Encoders differ in how they count an MP3's frames, so only a large shortfall proves anything.
+    if sound.length_is_known and total < sound.frames * (0.8 if sound.format == "MP3" else 1):
         raise AudioError(name, "broken", f"it is cut short, with {total:,} of {sound.frames:,} samples")
     if resampler:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _require_sane_floats(block: np.ndarray, name: str) -> None:
+    peak = np.abs(block).max()
+    if not np.isfinite(peak):
+        raise AudioError(name, "broken", "it holds samples that are not numbers")
+    if peak > _UNSCALED_FLOAT:
+        raise AudioError(name, "broken", f"its float samples reach {peak:g}: scale them to lie from -1 to 1")
+
+
+def too_long(name: str) -> AudioError:
+    return AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into sentences")
 
 
 def stream_audio(path: str | Path, rate: int) -> Iterator[np.ndarray]:
@@ -138,12 +146,14 @@ def read_audio(source: str | Path | bytes, rate: int, name: str | None = None) -
     """A whole clip, from a path or from the bytes of a file. `name` is for messages."""
     name = name or str(source)
     with _opened(source, name) as sound:
+        if sound.length_is_known and sound.frames > MAX_CLIP_S * sound.samplerate:
+            raise too_long(name)
         blocks, length = [], 0
         for block in _blocks(sound, name, rate):
             blocks.append(block)
             length += len(block)
             if length > MAX_CLIP_S * rate:
-                raise AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into sentences")
+                raise too_long(name)
         return Clip(np.concatenate(blocks), sound.samplerate, sound.channels)
 
 
@@ -164,7 +174,7 @@ def from_array(chunk: np.ndarray) -> np.ndarray:
 
 
 def _mono(block: np.ndarray) -> np.ndarray:
-    return block.mean(axis=1) * TRAINING_SCALE
+    return (block[:, 0] if block.shape[1] == 1 else block.mean(axis=1)) * TRAINING_SCALE
 
 
 def require_audio(path: str) -> None:
