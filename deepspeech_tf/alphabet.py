@@ -1,5 +1,6 @@
 """The labels that a model predicts, and DeepSpeech's alphabet file."""
 
+import contextlib
 import functools
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -51,8 +52,9 @@ class Alphabet:
         if self.bytes_mode:
             return [byte - 1 for byte in transcript.encode() if byte], ["\0"] * transcript.count("\0")
         indices = self._indices
-        if self._longest_label == 1 and indices.keys() >= set(transcript):
-            return [indices[character] for character in transcript], []
+        if self._longest_label == 1:
+            with contextlib.suppress(KeyError):
+                return list(map(indices.__getitem__, transcript)), []
         labels, unknown, start = [], [], 0
         while start < len(transcript):
             pieces = (transcript[start : start + size] for size in range(self._longest_label, 0, -1))
@@ -120,9 +122,15 @@ def build_alphabet(transcripts: Iterable[str]) -> Alphabet:
 def read_alphabet(path: str | Path) -> Alphabet:
     """One label a line. Empty lines and lines that start with # are skipped; `\\#` is the label #."""
     lines: dict[str, int] = {}
-    for number, line in enumerate(files.read_text(path).split("\n"), 1):
-        line = text.remove_invisible(line)
-        if not line or line.startswith("#"):
+    for number, written in enumerate(files.read_text(path).split("\n"), 1):
+        line = text.remove_invisible(written)
+        if not written or line.startswith("#"):
+            continue
+        if not line.isspace() and not text.clean(line):
+            log.warning(
+                "%s, line %d: %s is invisible and is removed from transcripts, so this line is left out.",
+                *(path, number, text.describe(written[0])),
+            )
             continue
         label = {"": " ", "\\#": "#"}.get(text.clean(line), text.clean(line))
         if any(unicodedata.category(point)[0] != "M" for point in label[1:]):

@@ -2,14 +2,29 @@
 
 import codecs
 import contextlib
+import io
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO
 
 from deepspeech_tf.errors import UserError, explain_os_error
 
 PARTIAL_SUFFIX = ".partial"
+MAX_LINE = 1_000_000  # characters
+MAX_SMALL_FILE = 1_000_000  # characters of an alphabet, a config or a flagfile
+
+_SAVE_AS_TEXT = 'Save it as UTF-8 text (in Excel: "CSV UTF-8")'
+_NOT_TEXT = {
+    b"PK\x03\x04": f"a workbook, a document or a zip archive. {_SAVE_AS_TEXT}",
+    b"\xd0\xcf\x11\xe0": f"an Excel or Word document. {_SAVE_AS_TEXT}",
+    rb"\{\\rtf": "rich text (RTF). Save it as plain UTF-8 text",
+    b"%PDF-": "a PDF. Copy its text into a UTF-8 text file",
+    b"\x1f\x8b": "a gzip file. Unpack it",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with git lfs pull",
+    b"RIFF....WAVE|fLaC|OggS|ID3[\x02-\x04]": "audio. List clips in a CSV, and name that",
+}
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -30,43 +45,50 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def _undecodable_line(path: Path) -> int:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                line.decode()
-            except UnicodeDecodeError:
-                return number
-    return 1
-
-
-@contextlib.contextmanager
-def open_text(path: str | Path, newline: str | None = None) -> Iterator[TextIO]:
-    """Open UTF-8, UTF-16 or UTF-32 text, with or without a byte-order mark.
+def read_lines(path: str | Path, newline: str | None = None, longest: int = MAX_LINE) -> Iterator[str]:
+    """The lines of UTF-8, UTF-16 or UTF-32 text, with or without a byte-order mark. A pipe will do.
 
     A legacy code page is refused: which one it is cannot be told, and a wrong guess changes letters.
     """
-    path = Path(path)
     try:
-        with path.open("rb") as raw:
-            encoding = _encoding(raw.read(4096))
-        file = path.open(encoding=encoding, newline=newline)
+        with open(path, "rb") as file:
+            yield from decoded_lines(file, str(path), newline, longest)
     except OSError as error:
         raise UserError(explain_os_error(error)) from None
-    with file:
+
+
+def decoded_lines(file: io.BufferedReader, name: str, newline: str | None, longest: int) -> Iterator[str]:
+    head = file.peek(4096)[:4096]
+    for start, what in _NOT_TEXT.items():
+        if re.match(start, head, re.DOTALL):
+            raise UserError(f"{name} is not plain text, but {what}.")
+    # Bytes that are not UTF-8 become surrogates, so that their line can be named.
+    with io.TextIOWrapper(file, _encoding(head), "surrogateescape", newline) as decoded:
+        number = 0
         try:
-            yield file
-        except UnicodeError:
+            for number, line in enumerate(iter(lambda: decoded.readline(longest + 1), ""), 1):
+                if len(line) > longest:
+                    raise UserError(f"{name}, line {number} is over {longest:,} characters long. Is it the right file?")
+                if not line.isascii():
+                    line.encode()
+                yield line
+        except UnicodeEncodeError:
             raise UserError(
-                f"{path}, line {_undecodable_line(path)}: this is not UTF-8 text; it may be in a legacy "
+                f"{name}, line {number}: this is not UTF-8 text; it may be in a legacy "
                 'code page. Save it as UTF-8 (in Excel: "CSV UTF-8").'
             ) from None
+        except UnicodeError:
+            raise UserError(f"{name} is cut short or damaged after line {number}. Save it again, as UTF-8.") from None
 
 
-def read_text(path: str | Path) -> str:
-    """The whole of a text file, with every kind of line end turned into "\\n"."""
-    with open_text(path) as file:
-        return file.read()
+def read_text(path: str | Path, longest: int = MAX_SMALL_FILE) -> str:
+    """The whole of a small text file, with every kind of line end turned into "\\n"."""
+    content = io.StringIO()
+    for line in read_lines(path, longest=longest):
+        content.write(line)
+        if content.tell() > longest:
+            raise UserError(f"{path} is over {longest:,} characters long. Is it the right file?")
+    return content.getvalue()
 
 
 @contextlib.contextmanager

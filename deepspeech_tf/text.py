@@ -33,7 +33,9 @@ def remove_invisible(text: str) -> str:
 
 def clean(text: str) -> str:
     """The same words in one spelling: NFC, no invisible marks, single plain spaces."""
-    return " ".join(unicodedata.normalize("NFC", _CONTROL.sub(" ", remove_invisible(text))).split())
+    if not text.isprintable():
+        text = _CONTROL.sub(" ", remove_invisible(text))
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _is_letter(character: str) -> bool:
@@ -83,6 +85,8 @@ def normalize(text: str, language: str = "") -> str:
     dotless = language.split("-")[0].lower() in _DOTLESS_I_LANGUAGES if language else "\u0131" in text
     # Python lowers the dotted capital to two code points.
     text = (text.replace("I", "\u0131") if dotless else text).replace("\u0130", "i")
+    if text.replace(" ", "").isalnum():
+        return clean(text.lower())
     apostrophes = _apostrophes(text)
     kept: list[str] = []
     for index, character in enumerate(text):

@@ -30,6 +30,7 @@ def test_shipped_alphabet_is_deepspeechs():
         CLEAN.replace("\n \n", "\n\u00a0\n").encode(),
         CLEAN.replace("a\n", "a \n\n").encode(),
         (CLEAN + "a\n").encode(),
+        ("\x1a\n\u200b\n" + CLEAN).encode(),
         unicodedata.normalize("NFD", CLEAN).encode(),
     ],
 )
@@ -40,7 +41,12 @@ def test_alphabet_as_people_save_it(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "advice"),
-    [(b"a\nbc\n", "line 2"), (b"# none\n", "no labels"), (CLEAN.encode("cp1251"), "line 4: this is not UTF-8")],
+    [
+        (b"a\nbc\n", "line 2"),
+        (b"# none\n", "no labels"),
+        (CLEAN.encode("cp1251"), "line 4: this is not UTF-8"),
+        (rb"{\rtf1 a\par}", "rich text"),
+    ],
 )
 def test_bad_alphabet_is_explained(tmp_path, content, advice):
     (tmp_path / "a.txt").write_bytes(content)
@@ -65,3 +71,27 @@ def test_any_text_survives_its_own_alphabet_and_its_file(tmp_path_factory, line)
     path.write_text(alphabet.to_text(), encoding="utf-8")
     assert read_alphabet(path) == alphabet
     assert alphabet.decode(alphabet.encode(line)) == BYTES.decode(BYTES.encode(line)) == line
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+@pytest.mark.parametrize(
+    "line", ["tiếng việt", "क़लम हिन्दी", "مَرحبا می\u200cخواهم", "שָׁלוֹם", "น้ำที่นี่", "がっこう", "한국어"]
+)
+def test_an_alphabet_in_either_normal_form_spells_its_script(tmp_path, line, form):
+    (tmp_path / "a.txt").write_text("\n".join(sorted(set(unicodedata.normalize(form, line)))), encoding="utf-8")
+    alphabet = read_alphabet(tmp_path / "a.txt")
+    for typed in ("NFC", "NFD"):
+        assert alphabet.decode(alphabet.encode(text.clean(unicodedata.normalize(typed, line)))) == text.clean(line)
+
+
+@given(st.binary(max_size=20) | st.text("a#\\ \t\r\n\0\u0301\u200b\ufeff", max_size=20).map(str.encode))
+def test_any_bytes_give_distinct_labels_or_a_user_error(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "fuzz.txt"
+    path.write_bytes(content)
+    try:
+        labels = read_alphabet(path).labels
+    except UserError as error:
+        assert path.name in str(error)
+    else:
+        assert all(labels)
+        assert len(set(labels)) == len(labels)

@@ -105,8 +105,10 @@ def test_pruning_drops_rare_words_and_sequences(tmp_path):
         "".join(f"<s> {sentence} </s>\n" for sentence in SENTENCES),
         gzip.compress(TEXT.encode()),
         "wav_filename,wav_filesize,transcript\n" + "".join(f"{n}.wav,1,{s}\n" for n, s in enumerate(SENTENCES)),
+        "My clips\nTranscript;Wav Filename\n" + "".join(f"{s};{n}.wav\n" for n, s in enumerate(SENTENCES)),
+        gzip.compress(TEXT.encode("utf-16")),
     ],
-    ids=["windows", "old mac", "utf-16", "odd spaces", "markers", "gzip", "csv"],
+    ids=["windows", "old mac", "utf-16", "odd spaces", "markers", "gzip", "csv", "titled csv", "gzipped utf-16"],
 )
 def test_text_as_people_save_it_gives_the_same_scorer(build, content):
     result, scorer = build(content)

@@ -118,3 +118,25 @@ def test_a_stride_needs_more_frames_and_is_named_as_the_cause(cli, stride, fewes
     assert (result.code, "1 clip of" in result.out, "No effect" in result.err) == (0, True, False)
     assert f"short.wav: its {0.012 + 0.02 * (fewest - 1):.2f} s give {fewest - 1} frames" in result.err
     assert ("A lower --stride" in result.err) == (stride > 1)
+
+
+@pytest.mark.parametrize("cell", [r"C:\Users\me\clips\a.wav", "/home/me/clips/a.wav", "clips/A.WAV", "clips/a"])
+def test_a_missing_clips_namesake_is_pointed_out_and_not_guessed(cli, tmp_path, cell):
+    (tmp_path / "corpus" / "clips").mkdir(parents=True)
+    noise("corpus/clips/a.wav", 50)
+    (tmp_path / "corpus" / "train.csv").write_text(f"wav_filename,transcript\n{cell},a\n")
+    result = cli("check_data", "--train_files", "corpus/train.csv")
+    assert (result.code, "There is a file corpus/clips/a.wav" in result.err) == (2, True)
+
+
+def test_a_silent_clip_is_skipped(cli):
+    soundfile.write("silent.wav", np.zeros(16000), 16000)
+    write_csv("train.csv", [("silent.wav", "a")])
+    assert "silent.wav: every sample is zero" in cli("check_data", "--train_files", "train.csv").err
+
+
+@pytest.mark.parametrize(("words", "notice"), [("don’t", "U+2019"), ("ni\ufffdo", "wrong encoding"), ("don't", "")])
+def test_doubtful_labels_of_a_built_alphabet_are_pointed_out(cli, words, notice):
+    write_csv("train.csv", [(noise("a.wav", 50), words)])
+    warnings = cli("check_data", "--train_files", "train.csv").err.partition("Warning")[2]
+    assert (notice in warnings, bool(warnings)) == (True, bool(notice))

@@ -1,3 +1,4 @@
+import os
 import unicodedata
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from deepspeech_tf import text
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.csv import read_csv, write_csv
+from deepspeech_tf.manifests.read import read_manifest
 
 CLEAN = "wav_filename,wav_filesize,transcript\nclips/a.wav,1,мой дом\nclips/b.wav,2,007\nclips/c.wav,3,null\n"
 ROWS = [("a.wav", "мой дом"), ("b.wav", "007"), ("c.wav", "null")]
@@ -28,8 +30,13 @@ ROWS = [("a.wav", "мой дом"), ("b.wav", "007"), ("c.wav", "null")]
         unicodedata.normalize("NFD", CLEAN).encode(),
         CLEAN.replace("007", "\x1b[32m007\x1b[0m\0").encode(),
         ",transcript,wav_filename\n0,мой дом,clips/a.wav\n1,007,clips/b.wav\n2,null,clips/c.wav".encode(),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.replace(",", "\t").encode("utf-32"),
+        CLEAN.replace("wav_filename", "WAV Filename").replace("\n", ",\n").encode(),
+        CLEAN.replace("clips/b", "\u202aclips/b").replace("мой", "мо\u200bй").encode(),
+        CLEAN.replace("clips/c", "\ufeffwav_filename,wav_filesize,transcript\nclips/c").encode(),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_csv_as_people_save_it(tmp_path, content):
     (tmp_path / "clips").mkdir()
@@ -47,8 +54,16 @@ def test_csv_as_people_save_it(tmp_path, content):
         (CLEAN.encode("cp1251"), "line 2: this is not UTF-8"),
         (CLEAN.replace("007", "well, no").encode(), "line 3: 4 cells under a header of 3"),
         (CLEAN.replace("007", '"open').encode(), 'line 3: a " is never closed'),
+        (b'transcript,wav_filename\n"open,a.wav\nshut,b.wav\n', 'line 2: a " is never closed'),
+        (b'wav_filename,transcript\na,"open\nset.csv,shut"\n', 'line 2: a " is never closed'),
+        (b"wav_filename,transcript,age\na.wav,well, no,\nb.wav,yes,\n", "line 2: 4 cells under a header of 3"),
+        (CLEAN.encode() + b"wav_filename,transcript\nd.wav,hi\n", "line 5: a second header .* another order"),
+        (CLEAN.replace("007", "#NAME?").encode(), "line 3: a spreadsheet took the transcript for a formula"),
+        (CLEAN.encode("utf-16")[:-1], "cut short or damaged after line 3"),
+        (b"PK\x03\x04\x14\x00", "a workbook.*CSV UTF-8"),
+        (b"RIFF\x24\x0a\0\0WAVEfmt ", "but audio. List clips in a CSV"),
     ],
-    ids=range(4),
+    ids=range(12),
 )
 def test_ambiguous_csv_names_the_line_and_cause(tmp_path, content, advice):
     (tmp_path / "set.csv").write_bytes(content)
@@ -77,3 +92,23 @@ def test_any_bytes_give_rows_or_a_user_error(tmp_path_factory, tail):
         assert len(read_csv(str(path))) >= 3
     except UserError as error:
         assert "line" in str(error)
+
+
+@pytest.mark.parametrize("words", ["nan", "NA", "None", "TRUE", "1e5", "0.50", "-", "שלום עולם", "हिन्दी", "你好世界"])
+def test_a_transcript_is_text_whatever_it_looks_like(tmp_path, words):
+    (tmp_path / "set.csv").write_text(f"wav_filename,transcript,age\na.wav,{words},,\nb.wav,b,,\n", encoding="utf-8")
+    assert [sample.transcript for sample in read_csv(str(tmp_path / "set.csv"))] == [words, "b"]
+
+
+def test_a_file_name_is_found_in_the_other_unicode_form(tmp_path):
+    (tmp_path / "n\u0303.wav").touch()
+    (tmp_path / "set.csv").write_text("wav_filename,transcript\nñ.wav,a\n", encoding="utf-8")
+    assert os.path.isfile(read_csv(str(tmp_path / "set.csv"))[0].path)
+
+
+def test_a_pipe_loses_no_row():
+    reader, writer = os.pipe()
+    os.write(writer, CLEAN.encode())
+    os.close(writer)
+    assert [sample.transcript for sample in read_manifest(f"/dev/fd/{reader}")] == [words for _, words in ROWS]
+    os.close(reader)

@@ -138,3 +138,12 @@ def test_files_written_by_deepspeech_hold_its_clips():
         assert len(decoded) == len(expected)
         delays = range(95, 115)  # the codec's 6.5 ms, which DeepSpeech leaves in
         assert max(np.corrcoef(decoded[delay:], expected[:-delay])[0, 1] for delay in delays) > 0.8
+
+
+def test_noise_needs_no_transcripts(tmp_path):
+    (tmp_path / "a.wav").write_bytes(tone(300, 800, format="WAV"))
+    (tmp_path / "noise.sdb").write_bytes(sdb([(tone(300, 800, format="WAV"),)], contents=("speech",)))
+    (tmp_path / "noise.csv").write_text("wav_filename;wav_filesize\na.wav;1\n")
+    for name in ("noise.sdb", "noise.csv"):
+        (sample,) = read_manifest(str(tmp_path / name), labelled=False)
+        assert (sample.transcript, pitch(sample.read(RATE).samples)) == ("", 300)

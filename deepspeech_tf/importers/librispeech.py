@@ -32,7 +32,7 @@ def _transcript(words: str) -> str:
 
 def _chapter(table: Path) -> Iterator[Utterance]:
     subset = Path(os.path.abspath(table)).parent.parent.parent.name
-    for number, line in enumerate(files.read_text(table).split("\n"), 1):
+    for number, line in enumerate(files.read_lines(table), 1):
         name, _, words = text.clean(line).partition(" ")
         if name:
             path = os.path.join(table.parent, f"{name}.flac")

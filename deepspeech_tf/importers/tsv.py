@@ -61,7 +61,7 @@ def _quoted_row(lines: Sequence[str], width: int) -> tuple[list[str], int] | Non
 
 
 def read_table(path: Path) -> Iterator[Row]:
-    lines = files.read_text(path).split("\n")
+    lines = [line.removesuffix("\n") for line in files.read_lines(path)]
     if not any(map(str.strip, lines)):
         return
     index, names = _header(path, lines)

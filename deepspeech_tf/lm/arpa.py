@@ -11,7 +11,7 @@ import numpy as np
 
 from deepspeech_tf.console import progress
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm.lines import read_lines
+from deepspeech_tf.lm.lines import is_gzip, read_lines
 from deepspeech_tf.lm.ngrams import MAX_ORDER, UNKNOWN, Level, NgramModel, number_words
 
 _IMPOSSIBLE = -99.0  # ARPA's logarithm of zero
@@ -29,6 +29,8 @@ def is_arpa(path: str) -> bool:
     try:
         return any(line.strip() == "\\data\\" for line in itertools.islice(read_lines(path), 200))
     except UserError:
+        if is_gzip(path):  # whatever was expected in it, that is the cause
+            raise
         return False
 
 

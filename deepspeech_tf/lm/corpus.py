@@ -1,6 +1,7 @@
 """Text files -> the numbered words from which a model is estimated."""
 
 import itertools
+import re
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
@@ -17,7 +18,8 @@ from deepspeech_tf.lm import arpa
 from deepspeech_tf.lm.lines import read_lines
 from deepspeech_tf.lm.ngrams import BEGIN, END, MARKERS, UNKNOWN, number_words
 from deepspeech_tf.lm.scorer import require_space, stored_form
-from deepspeech_tf.manifests.read import read_manifest
+from deepspeech_tf.manifests.csv import HEADER_SEARCH_LINES
+from deepspeech_tf.manifests.read import iterate_manifest
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,14 @@ def report_unspellable(lost: Counter[str], total: int, alphabet: Alphabet, place
 def _sentences(path: str) -> Iterator[str]:
     if arpa.is_arpa(path):
         raise UserError(f"{path} is an ARPA model, not text. Give it as --arpa.")
-    header = next((line for line in read_lines(path) if line.strip()), "").lower()
-    if "wav_filename" in header and "transcript" in header:
+    # A table's header may lie below a title.
+    top = [line[:10_000].lower() for line in itertools.islice(read_lines(path), HEADER_SEARCH_LINES)]
+    if any(re.search("wav[_ -]filename", line) and "transcript" in line for line in top):
         log.info("%s lists clips, so its transcripts are the text.", path)
-        return (sample.transcript for sample in read_manifest(path))
-    if "\0" in header:
+        return (sample.transcript for sample in iterate_manifest(path))
+    if "\0" in next(filter(str.strip, top), ""):
         raise UserError(f"{path} is not plain text. Save it as UTF-8 text, one sentence a line.")
-    if {"client_id", "sentence"} <= set(header.split()):
+    if any({"client_id", "sentence"} <= set(line.split()) for line in top):
         raise UserError(f"{path} is a Common Voice table. Run import_cv2, and give the train.csv that it writes.")
     return read_lines(path)
 

@@ -1,11 +1,14 @@
 """The lines of a large text file, which may be gzipped."""
 
 import gzip
+import io
 import zlib
 from collections.abc import Iterator
 
 from deepspeech_tf import files
 from deepspeech_tf.errors import UserError, explain_os_error
+
+MAX_LINE = 20_000_000  # characters: a whole book may lie on one line
 
 
 def first_bytes(path: str, count: int) -> bytes:
@@ -18,15 +21,16 @@ def first_bytes(path: str, count: int) -> bytes:
         raise UserError(explain_os_error(error)) from None
 
 
+def is_gzip(path: str) -> bool:
+    return first_bytes(path, 2) == b"\x1f\x8b"
+
+
 def read_lines(path: str) -> Iterator[str]:
-    if first_bytes(path, 2) != b"\x1f\x8b":
-        with files.open_text(path) as file:
-            yield from file
+    if not is_gzip(path):
+        yield from files.read_lines(path, longest=MAX_LINE)
         return
     try:
-        with gzip.open(path, "rt", encoding="utf-8-sig") as file:
-            yield from file
+        with io.BufferedReader(gzip.open(path)) as file:
+            yield from files.decoded_lines(file, path, None, MAX_LINE)
     except (EOFError, gzip.BadGzipFile, zlib.error):
         raise UserError(f"{path} is a damaged or unfinished gzip file. Download it again.") from None
-    except UnicodeError:
-        raise UserError(f"{path} does not hold UTF-8 text. Unpack it, and save the text as UTF-8.") from None

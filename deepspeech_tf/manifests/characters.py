@@ -48,6 +48,10 @@ class UnknownCharacters:
             fixes.append("--normalize_text (lower case, no punctuation) removes some of them.")
         if " " in left:
             fixes.append("The alphabet needs a line that holds one space; an editor may have trimmed it.")
+        if "#" in left:
+            fixes.append("In an alphabet, write the label # as \\#, since # starts a comment.")
+        if "\ufffd" in left:
+            fixes.append("U+FFFD stands for a letter that was lost to a wrong encoding. Export the text again.")
         if any(character.isdigit() for character in left):
             fixes.append("Write numbers out as they are spoken.")
         if self._alphabet_is_fixed:

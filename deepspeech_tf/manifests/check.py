@@ -2,8 +2,9 @@
 
 import csv
 import io
-import itertools
+import operator
 import os
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from deepspeech_tf.features import count_frames
 from deepspeech_tf.manifests.characters import UnknownCharacters
 from deepspeech_tf.manifests.corpus import ClipSet, Corpus, Listing
 from deepspeech_tf.manifests.csv import as_text_cell
+from deepspeech_tf.manifests.index import Selection
+from deepspeech_tf.manifests.missing import advice_on_missing
 from deepspeech_tf.manifests.probe import Fault, Probe, probe_clips
 from deepspeech_tf.manifests.sample import Sample
 
@@ -28,7 +31,7 @@ _EXAMPLES_OF_EACH_KIND = 5
 _TOO_SHORT_FOR_STRIDE = "too short for the stride"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Skip:
     sample: Sample
     fault: Fault
@@ -36,7 +39,7 @@ class _Skip:
 
 def frames_needed(labels: Sequence[object]) -> int:
     """CTC spends a frame on each label, and one on the blank between doubled labels."""
-    return len(labels) + sum(one == other for one, other in itertools.pairwise(labels))
+    return len(labels) + sum(map(operator.eq, labels, labels[1:]))
 
 
 def check_corpus(
@@ -86,10 +89,10 @@ def _check_set(
     unknown: UnknownCharacters,
     formats: Counter[tuple[int, int]],
 ) -> tuple[ClipSet, list[_Skip]]:
-    usable, lengths, skips = [], [], []
+    usable, lengths, frames, skips = array("i"), array("i"), array("i"), []
     probes = probe_clips(listing.samples, features.audio_sample_rate)
     shown = console.progress(probes, f"Checking the {listing.role} clips", len(listing.samples))
-    for sample, probe in zip(listing.samples, shown, strict=True):
+    for index, (sample, probe) in enumerate(shown):
         labels, strangers = alphabet.spell(sample.transcript)
         if strangers:
             unknown.add(sample, strangers)
@@ -97,13 +100,13 @@ def _check_set(
         if isinstance(result, Fault):
             skips.append(_Skip(sample, result))
         else:
-            usable.append(sample)
+            usable.append(index)
             lengths.append(result.num_samples)
+            frames.append(count_frames(result.num_samples, features))
             formats[result.file_rate, result.file_channels] += 1
-    order = np.argsort(lengths, kind="stable")
-    frames = np.array([count_frames(lengths[index], features) for index in order], np.int32)
-    seconds = np.array(lengths)[order] / features.audio_sample_rate
-    return ClipSet(listing.role, listing.name, [usable[index] for index in order], frames, seconds), skips
+    samples, seconds = Selection(listing.samples, np.array(usable)), np.array(lengths) / features.audio_sample_rate
+    clips = ClipSet(listing.role, listing.name, samples, np.array(frames, np.int32), seconds)
+    return clips.select(np.argsort(lengths, kind="stable")), skips
 
 
 def _fitted(
@@ -113,7 +116,10 @@ def _fitted(
         return probe
     if not sample.transcript:
         return Fault("without a transcript", "its transcript is empty")
-    frames, needed = count_frames(probe.num_samples, features), max(1, frames_needed(labels))
+    frames = count_frames(probe.num_samples, features)
+    if frames > 2 * len(labels) * stride:  # enough even if every label is doubled, which saves counting
+        return probe
+    needed = max(1, frames_needed(labels))
     strided = (needed - 1) * stride + 1
     if frames >= strided:
         return probe
@@ -140,13 +146,15 @@ def _describe_skips(listing: Listing, skips: list[_Skip]) -> str:
         examples = [skip for skip in skips if skip.fault.kind == kind][:_EXAMPLES_OF_EACH_KIND]
         lines += [f"  {skip.sample.place}: {skip.sample.name}: {skip.fault.cause}" for skip in examples]
     if "missing" in kinds:
-        lines.append("  Relative paths start at the CSV's folder.")
+        lines.append("  " + advice_on_missing(next(skip.sample for skip in skips if skip.fault.kind == "missing")))
     if _TOO_SHORT_FOR_STRIDE in kinds:
         lines.append("  The model's stride leaves too few frames for speech this fast. A lower --stride keeps them.")
     return "\n".join(lines)
 
 
 def _too_many(listing: Listing, clips: ClipSet, skipped: int, allowed_share: float) -> list[str]:
+    if not skipped:
+        return []
     share = skipped / len(listing.samples)
     emptied = {sample.manifest for sample in listing.samples} - {sample.manifest for sample in clips.samples}
     if emptied:
@@ -190,11 +198,18 @@ def _announce_formats(formats: Counter[tuple[int, int]], rate: int) -> None:
 
 
 def _warn_of_overlap(sets: list[ClipSet]) -> None:
-    trained = {os.path.abspath(each.name) for clips in sets if clips.role == "train" for each in clips.samples}
-    for clips in sets:
-        if clips.role in ("dev", "test") and (
-            shared := sum(os.path.abspath(each.name) in trained for each in clips.samples)
-        ):
+    # Only the names of the held-out clips are kept, as the training set may be huge.
+    held_out = [
+        (clips, Counter(os.path.abspath(each.name) for each in clips.samples))
+        for clips in sets
+        if clips.role in ("dev", "test")
+    ]
+    if not held_out:
+        return
+    names = (os.path.abspath(each.name) for clips in sets if clips.role == "train" for each in clips.samples)
+    trained = {name for _, times in held_out for name in times}.intersection(names)
+    for clips, times in held_out:
+        if shared := sum(times[name] for name in trained):
             log.warning(
                 "The %s set %s shares %s with the training set, so its scores will look too good.",
                 *(clips.role, clips.name, count(shared, "clip")),

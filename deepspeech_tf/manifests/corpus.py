@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,8 @@ from deepspeech_tf.alphabet import Alphabet, build_alphabet
 from deepspeech_tf.config.schema import DataOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.read import read_manifest
+from deepspeech_tf.manifests.index import SampleIndex, Selection
+from deepspeech_tf.manifests.read import iterate_manifest
 from deepspeech_tf.manifests.sample import Sample
 
 ROLES = ("train", "dev", "metrics", "test")
@@ -25,7 +27,7 @@ class Listing:
 
     role: str
     name: str
-    samples: list[Sample]
+    samples: Sequence[Sample]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ClipSet:
         return len(self.samples)
 
     def select(self, indices: np.ndarray) -> "ClipSet":
-        samples = [self.samples[index] for index in indices]
+        samples = Selection(self.samples, indices)
         return ClipSet(self.role, self.name, samples, self.frames[indices], self.seconds[indices])
 
     def fingerprint(self) -> str:
@@ -65,35 +67,39 @@ def read_listings(options: DataOptions, normalize_text: bool) -> list[Listing]:
     """Read every file that the options name, and report all the unreadable ones together."""
     listings, faults = [], []
     for role in ROLES:
-        by_file: dict[str, list[Sample]] = {}
-        for path in getattr(options, f"{role}_files"):
+        paths = getattr(options, f"{role}_files")
+        sets: dict[str, SampleIndex] = {}
+        for path in paths:
             try:
                 if not os.path.exists(path) and "://" not in path:
                     raise UserError(f"--{role}_files: {path} does not exist. Check the path.")
-                if path in by_file and role != "train":
+                if path in sets and role != "train":
                     raise UserError(f"--{role}_files names {path} twice. Name it once.")
-                by_file.setdefault(path, []).extend(_read(path, normalize_text))
+                name = ", ".join(dict.fromkeys(paths)) if role == "train" else path
+                _read_into(sets.setdefault(name, SampleIndex()), path, normalize_text)
             except UserError as error:
                 faults.append(str(error))
-        if role == "train" and by_file:
-            by_file = {", ".join(by_file): [sample for samples in by_file.values() for sample in samples]}
-        listings += [Listing(role, name, samples) for name, samples in by_file.items()]
+        listings += [Listing(role, name, samples) for name, samples in sets.items()]
     if faults:
         raise UserError("\n".join(dict.fromkeys(faults)))
     return listings
 
 
-def _read(path: str, normalize_text: bool) -> list[Sample]:
-    samples = read_manifest(path)
-    if not samples:
-        raise UserError(f"{path} lists no clips. Add rows below its header, or leave the file out.")
+def _read_into(index: SampleIndex, path: str, normalize_text: bool) -> None:
+    before, samples = len(index), iterate_manifest(path)
     if normalize_text:
-        return [dataclasses.replace(each, transcript=text.normalize(each.transcript)) for each in samples]
-    return samples
+        samples = (dataclasses.replace(each, transcript=text.normalize(each.transcript)) for each in samples)
+    index.extend(samples)
+    if len(index) == before:
+        raise UserError(f"{path} lists no clips. Add rows below its header, or leave the file out.")
 
 
 def transcripts(listings: Sequence[Listing]) -> Iterator[str]:
     return (sample.transcript for listing in listings for sample in listing.samples)
+
+
+def _is_punctuation(label: str) -> bool:
+    return unicodedata.category(label)[0] == "P" and label not in text.normalize(f"a{label}a")
 
 
 def alphabet_from_data(listings: Sequence[Listing]) -> Alphabet:
@@ -101,4 +107,9 @@ def alphabet_from_data(listings: Sequence[Listing]) -> Alphabet:
     log.info("No alphabet was given, so one is built from the data, with %s.", alphabet.summary())
     if any(label.isupper() for label in alphabet.labels):
         log.warning("That alphabet has capitals, which make the model's task harder. See --normalize_text.")
+    elif marks := [label for label in alphabet.labels if _is_punctuation(label)]:
+        shown = ", ".join(map(text.describe, marks[:8]))
+        log.warning("That alphabet has %s, which the model must learn to write. See --normalize_text.", shown)
+    if "\ufffd" in alphabet.labels:
+        log.warning("The transcripts hold U+FFFD: a wrong encoding has lost letters. Export the text again.")
     return alphabet

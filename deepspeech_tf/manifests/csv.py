@@ -5,7 +5,9 @@ import io
 import itertools
 import os
 import re
+import statistics
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,24 +17,30 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.sample import Sample
 
 HEADER = ("wav_filename", "wav_filesize", "transcript")
-_HEADER_SEARCH_LINES = 20
+HEADER_SEARCH_LINES = 20
 _MAX_FAULTS_SHOWN = 10
-_AUDIO_PATH_CELL = re.compile(r"\.(wav|flac|mp3|ogg|opus)\s*[,;\t|]", re.IGNORECASE)
+_AUDIO_PATH_CELL = re.compile(r"\.(wav|flac|mp3|ogg|opus)\s*([,;\t|]|$)", re.IGNORECASE)
+_SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#N/A", "#ERROR!"}
+
+
+def _column_name(cell: str) -> str:
+    return re.sub("[ -]", "_", text.clean(cell).lower())
 
 
 def _column_names(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return [re.sub("[ -]", "_", text.clean(cell).lower()) for cell in cells]
+    return [*map(_column_name, cells)]
 
 
-def _find_header(path: str, lines: Iterator[str]) -> tuple[int, str, list[str]]:
+def _find_header(path: str, lines: Iterator[str], labelled: bool) -> tuple[int, str, list[str]]:
     """Reads up to the header, past any title. Returns its line number, the delimiter and the names."""
     first = ""
-    for number, line in enumerate(itertools.islice(lines, _HEADER_SEARCH_LINES), 1):
+    needed = {"wav_filename", "transcript"} if labelled else {"wav_filename"}
+    for number, line in enumerate(itertools.islice(lines, HEADER_SEARCH_LINES), 1):
         first = first or line.strip()
         for delimiter in ",;\t|":
             names = _column_names(line[:10_000].replace("\0", ""), delimiter)
-            if "wav_filename" in names and "transcript" in names:
+            if needed <= set(names):
                 for name in ("wav_filename", "transcript"):
                     if names.count(name) > 1:
                         raise UserError(f"{path}, line {number}: two columns are named {name}. Keep one.")
@@ -47,10 +55,10 @@ def _find_header(path: str, lines: Iterator[str]) -> tuple[int, str, list[str]]:
 
 
 def _locate(folder: str, cell: str) -> str:
-    """The audio's path. Windows separators and the other Unicode form are tried if need be."""
-    path = os.path.join(folder, os.path.expanduser(cell))
+    """The audio's path. Windows separators, the other Unicode form and no invisible marks are tried if need be."""
+    path = os.path.join(folder, os.path.expanduser(cell) if cell.startswith("~") and "\0" not in cell else cell)
     if ("\\" in cell or not cell.isascii()) and not os.path.exists(path):
-        slashed = cell.replace("\\", "/")
+        slashed = text.remove_invisible(cell).replace("\\", "/")
         for spelling in (
             slashed,
             unicodedata.normalize("NFC", slashed),
@@ -63,44 +71,89 @@ def _locate(folder: str, cell: str) -> str:
 
 def read_csv(path: str) -> list[Sample]:
     """The rows in file order. Relative audio paths start at the CSV's folder."""
-    samples: list[Sample] = []
-    faults = []
-    with files.open_text(path, newline="") as file:
-        header_line, delimiter, names = _find_header(path, file)
-        audio_column, text_column = names.index("wav_filename"), names.index("transcript")
-        width = max(index for index, name in enumerate(names) if name) + 1
-        rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        line = header_line + 1
-        try:
-            for row in rows:
-                cells = [cell.strip() for cell in row] + [""] * (width - len(row))
-                if any(cells[width:]):
-                    faults.append(
-                        f"{path}, line {line}: {len(row)} cells under a header of {width}. "
-                        f"Put a transcript that holds {delimiter!r} in double quotes."
-                    )
-                elif any(map(_swallowed_rows, cells)):
-                    faults.append(
-                        f'{path}, line {line}: a " is never closed, so the rows after it are read as '
-                        'part of this one. Remove it, or quote the cell and double it ("").'
-                    )
-                elif cells[audio_column].lower() == "wav_filename":
-                    log.info("%s, line %d: passing over a second header.", path, line)
-                elif cells[audio_column] or cells[text_column]:
-                    audio_path = cells[audio_column] and _locate(os.path.dirname(path), cells[audio_column])
-                    samples.append(Sample(audio_path, text.clean(cells[text_column]), path, line))
-                line = header_line + rows.line_num + 1
-        except csv.Error as error:
-            faults.append(f'{path}, line {line}: {error}. Look there for a " that is never closed.')
-    if faults:
-        more = len(faults) - _MAX_FAULTS_SHOWN
-        raise UserError("\n".join(faults[:_MAX_FAULTS_SHOWN] + [f"... and {more} more."] * (more > 0)))
-    return samples
+    return list(iterate_csv(path))
 
 
-def _swallowed_rows(cell: str) -> bool:
-    _, *later_lines = cell.splitlines() or [""]
-    return any(map(_AUDIO_PATH_CELL.search, later_lines))
+def iterate_csv(path: str, labelled: bool = True) -> Iterator[Sample]:
+    """As `read_csv`, a row at a time. Faulty rows are reported together, at the end."""
+    lines = files.read_lines(path, newline="")
+    header_line, delimiter, names = _find_header(path, lines, labelled)
+    table = _Table(path, delimiter, names)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = header_line + 1
+    try:
+        for row in rows:
+            if sample := table.sample(row, line):
+                yield sample
+            line = header_line + rows.line_num + 1
+    except csv.Error:
+        table.fault(line, f'a cell is over {csv.field_size_limit():,} characters long. Is a " never closed?')
+    table.finish()
+
+
+class _Table:
+    """The rows under one header."""
+
+    def __init__(self, path: str, delimiter: str, names: list[str]) -> None:
+        self._path, self._folder, self._delimiter = path, os.path.dirname(path), delimiter
+        self._width = max(index for index, name in enumerate(names) if name) + 1
+        self._audio_column = names.index("wav_filename")
+        self._text_column = names.index("transcript") if "transcript" in names else self._width  # always empty
+        self._header_cells = len(names)
+        self._lengths: Counter[int] = Counter()  # of the rows, in cells
+        self._first_line: dict[int, int] = {}  # of each length
+        self._faults: list[str] = []
+        self._num_faults = 0
+
+    def fault(self, line: int, cause: str) -> None:
+        self._num_faults += 1
+        if self._num_faults <= _MAX_FAULTS_SHOWN:
+            self._faults.append(f"{self._path}, line {line}: {cause}")
+
+    def _too_many_cells(self, line: int, cells: int) -> None:
+        fix = f"Put a transcript that holds {self._delimiter!r} in double quotes."
+        self.fault(line, f"{cells} cells under a header of {self._width}. {fix}")
+
+    def sample(self, row: list[str], line: int) -> Sample | None:
+        cells = [*map(str.strip, row), *[""] * (self._width + 1 - len(row))]
+        audio, transcript = cells[self._audio_column], cells[self._text_column]
+        if any(cells[self._width :]):
+            self._too_many_cells(line, len(row))
+        elif not "".join(cells).isprintable() and any(map(self._swallowed_rows, cells)):
+            self.fault(
+                line,
+                'a " is never closed, so the rows after it are read as part of this one. '
+                'Remove it, or quote the cell and double it ("").',
+            )
+        elif transcript in _SPREADSHEET_ERRORS:
+            self.fault(line, f"a spreadsheet took the transcript for a formula, and left {transcript}. Type it again.")
+        elif text.remove_invisible(audio).lower() == "wav_filename":
+            if self._text_column < self._width and _column_name(transcript) != "transcript":
+                self.fault(line, "a second header has its columns in another order. Pass the two files apart.")
+            log.info("%s, line %d: passing over a second header.", self._path, line)
+        elif audio or transcript:
+            self._lengths[len(row)] += 1
+            self._first_line.setdefault(len(row), line)
+            return Sample(audio and _locate(self._folder, audio), text.clean(transcript), self._path, line)
+        return None
+
+    def _swallowed_rows(self, cell: str) -> bool:
+        for line in cell.splitlines()[1:]:
+            audio = "".join(line.split(self._delimiter)[self._audio_column :][:1]).strip()
+            if _AUDIO_PATH_CELL.search(line) or os.path.isfile(_locate(self._folder, audio)):
+                return True
+        return False
+
+    def finish(self) -> None:
+        # Where an empty column follows the transcript, an unquoted delimiter shows only as a longer row.
+        if self._text_column < self._width - 1 and self._lengths:
+            usual = max(self._header_cells, min(statistics.multimode(self._lengths.elements())))
+            for length, line in self._first_line.items():
+                if length > usual:
+                    self._too_many_cells(line, length)
+        if self._faults:
+            more = self._num_faults - len(self._faults)
+            raise UserError("\n".join(self._faults + [f"... and {more:,} more."] * (more > 0)))
 
 
 def write_csv(path: str | Path, rows: Iterable[tuple[str | Path, str]]) -> None:

@@ -1,8 +1,9 @@
 """Decode every clip once, in parallel, to learn its length or what is wrong with it."""
 
 import contextlib
+import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -20,6 +21,13 @@ class Probe(NamedTuple):
     num_samples: int  # at the model's rate
     file_rate: int
     file_channels: int
+
+    def packed(self) -> bytes:
+        return _RECORD.pack(*self)
+
+    @staticmethod
+    def unpacked(record: bytes | None) -> "Probe | None":
+        return Probe(*_RECORD.unpack(record)) if record and len(record) == _RECORD.size else None
 
 
 class Fault(NamedTuple):
@@ -39,21 +47,21 @@ def _probe(sample: Sample, rate: int) -> Probe | Fault:
     return Probe(len(clip.samples), clip.file_rate, clip.file_channels)
 
 
-def probe_clips(samples: Sequence[Sample], rate: int) -> Iterator[Probe | Fault]:
-    """One result for each sample, in order. Sound clips are remembered, so the next check is quick."""
-    cache_path = files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / "clips.sqlite"
-    with (
-        contextlib.closing(ClipCache(cache_path, str(rate))) as cache,
-        ThreadPoolExecutor(usable_cores()) as pool,
-    ):
-        for start in range(0, len(samples), _CHUNK):
-            chunk = samples[start : start + _CHUNK]
-            stored = [cache.get(sample) for sample in chunk]
-            new = [sample for sample, record in zip(chunk, stored, strict=True) if record is None]
+def open_cache(rate: int) -> ClipCache:
+    return ClipCache(files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / "clips.sqlite", str(rate))
+
+
+def probe_clips(samples: Iterable[Sample], rate: int) -> Iterator[tuple[Sample, Probe | Fault]]:
+    """Each sample with its result, in order. Sound clips are remembered, so the next check is quick."""
+    rest = iter(samples)
+    with contextlib.closing(open_cache(rate)) as cache, ThreadPoolExecutor(usable_cores()) as pool:
+        while chunk := list(itertools.islice(rest, _CHUNK)):
+            known = [*map(Probe.unpacked, cache.get_many(chunk))]
+            new = [sample for sample, probe in zip(chunk, known, strict=True) if probe is None]
             probed, sound = pool.map(lambda sample: _probe(sample, rate), new), []
-            for sample, record in zip(chunk, stored, strict=True):
-                result = next(probed) if record is None else Probe(*_RECORD.unpack(record))
-                if record is None and isinstance(result, Probe):
-                    sound.append((sample, _RECORD.pack(*result)))
-                yield result
+            for sample, probe in zip(chunk, known, strict=True):
+                result = probe or next(probed)
+                if probe is None and isinstance(result, Probe):
+                    sound.append((sample, result.packed()))
+                yield sample, result
             cache.put(sound)

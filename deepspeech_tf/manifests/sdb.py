@@ -7,6 +7,7 @@ rows' offsets. A row holds one cell for each entry of the schema. All integers a
 import json
 import os
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -21,6 +22,7 @@ _OPUS_HEADER = struct.Struct(">IIBB")  # bytes of PCM, rate, channels, bytes a s
 _OPUS_PACKET_MS = 60
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _MAX_TEXT_BYTES = 1 << 20
+_MAX_AUDIO_BYTES = 1 << 28  # the longest clip fits, as 32-bit stereo at 48 kHz
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,8 @@ class SdbSample(Sample):
         return f"{self.manifest}, sample {self.line}"
 
     def read(self, rate: int) -> audio.Clip:
+        if self.size > _MAX_AUDIO_BYTES:
+            raise audio.too_long(self.name)
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.offset)
@@ -65,6 +69,8 @@ def _as_ogg(content: bytes, name: str) -> bytes:
     num_samples = pcm_bytes // (channels * width)
     if not num_samples:
         raise audio.AudioError(name, "empty", "it holds no samples")
+    if num_samples > audio.MAX_CLIP_S * rate:
+        raise audio.too_long(name)
     packets: list[bytes] = []
     position = _OPUS_HEADER.size
     while len(packets) * _OPUS_PACKET_MS * rate < num_samples * 1000:
@@ -109,8 +115,8 @@ class _Reader:
             raise self.damaged(f"{what} is not UTF-8") from None
 
 
-def _columns(reader: _Reader) -> tuple[int, int, bool]:
-    """The cell that holds the audio, the one that holds the transcript, and whether it is raw Opus."""
+def _columns(reader: _Reader, labelled: bool) -> tuple[int, int, bool]:
+    """The cell that holds the audio, the one that holds the transcript (or -1), and whether it is raw Opus."""
     metadata = reader.text(reader.part(8, "its schema", reader.size), "its schema")
     try:
         schema = json.loads(metadata)["schema"]
@@ -119,27 +125,27 @@ def _columns(reader: _Reader) -> tuple[int, int, bool]:
         kind = str(schema[speech]["mime-type"])
     except (ValueError, LookupError, TypeError, RecursionError):
         raise reader.damaged("its schema describes no speech") from None
-    if "transcript" not in contents:
+    if labelled and "transcript" not in contents:
         raise UserError(f"{reader.path} holds audio without transcripts. Build it again without --unlabeled.")
     if kind != RAW_OPUS and not kind.startswith("audio/"):
         raise UserError(f"{reader.path} holds audio of the type {kind[:60]!r}. Build it with WAV or Opus.")
-    return speech, contents.index("transcript"), kind == RAW_OPUS
+    return speech, contents.index("transcript") if "transcript" in contents else -1, kind == RAW_OPUS
 
 
-def read_sdb(path: str) -> list[Sample]:
+def iterate_sdb(path: str, labelled: bool = True) -> Iterator[Sample]:
     """The rows in stored order. Their audio stays on disk until it is read."""
     with open(path, "rb") as file:
         reader = _Reader(file, path)
         file.seek(len(MAGIC))
-        speech, transcript, raw_opus = _columns(reader)
+        speech, transcript, raw_opus = _columns(reader, labelled)
         rows_end = reader.part(8, "its samples", reader.size)
         if rows_end == file.tell():  # the writer fills this length in last
             raise reader.damaged("the program that wrote it did not finish")
         count = reader.number(8, "its samples")
         # The rows follow each other, so the index would only repeat what their lengths say.
-        samples: list[Sample] = []
+        found, words = 0, ""
         while file.tell() < rows_end:
-            what = f"sample {len(samples)}"
+            what = f"sample {found}"
             row_end = reader.part(4, what, rows_end)
             for column in range(max(speech, transcript) + 1):
                 cell_end = reader.part(4, what, row_end)
@@ -148,9 +154,9 @@ def read_sdb(path: str) -> list[Sample]:
                 elif column == transcript:
                     words = text.clean(reader.text(cell_end, f"the transcript of {what}"))
                 file.seek(cell_end)
-            samples.append(SdbSample(path, words, path, len(samples), offset, size, raw_opus))
+            yield SdbSample(path, words, path, found, offset, size, raw_opus)
+            found += 1
             file.seek(row_end)
-        if len(samples) != count:
-            raise reader.damaged(f"it promises {count:,} samples and holds {len(samples):,}")
+        if found != count:
+            raise reader.damaged(f"it promises {count:,} samples and holds {found:,}")
         reader.part(8, "its index", reader.size)
-    return samples

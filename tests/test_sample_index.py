@@ -1,0 +1,37 @@
+import tracemalloc
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepspeech_tf.config.schema import DataOptions
+from deepspeech_tf.manifests.corpus import read_listings
+from deepspeech_tf.manifests.index import SampleIndex, Selection
+from deepspeech_tf.manifests.sample import Sample
+from deepspeech_tf.manifests.sdb import SdbSample
+
+PATHS = st.text("a/я\udcff", max_size=4)
+FIELDS = (PATHS, st.text(max_size=4), PATHS, st.integers(0, 2**40))
+SAMPLES = st.builds(Sample, *FIELDS) | st.builds(SdbSample, *FIELDS, st.integers(0), st.integers(0), st.booleans())
+
+
+@settings(max_examples=40)
+@given(st.lists(SAMPLES, min_size=1, max_size=6), st.slices(6))
+def test_an_index_and_a_selection_of_it_act_as_a_list(samples, part):
+    index = SampleIndex(samples)
+    assert (list(index), index[-1], index[part]) == (samples, samples[-1], samples[part])
+    backwards = Selection(index, np.arange(len(samples))[::-1])
+    assert (backwards[0], list(backwards[part])) == (samples[-1], samples[::-1][part])
+    assert list(Selection(backwards, np.array([0, 0]))) == [samples[-1]] * 2
+
+
+def test_rows_take_little_more_memory_than_their_file(tmp_path):
+    path = tmp_path / "set.csv"
+    rows = (f"clips/common_voice_en_{row}.mp3,{'a sentence ' * 5}{row}\n" for row in range(5000))
+    path.write_text("wav_filename,transcript\n" + "".join(rows))
+    tracemalloc.start()
+    (listing,) = read_listings(DataOptions(train_files=(str(path),)), normalize_text=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(listing.samples) == 5000
+    assert peak < 1.7 * path.stat().st_size
