@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from deepspeech_tf import __version__, files
+from deepspeech_tf.config.yaml_file import read_entries
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 
@@ -93,8 +94,9 @@ def read_run(folder: Path) -> RunRecord:
     config: Any = {}
     if (folder / CONFIG_FILE).is_file():
         try:
+            read_entries(folder / CONFIG_FILE)  # for its limits on depth and aliases
             config = yaml.safe_load(files.read_text(folder / CONFIG_FILE))
-        except yaml.YAMLError:
+        except (UserError, yaml.YAMLError, ValueError):
             config = None
         if not isinstance(config, dict):
             log.warning("%s is damaged, and is left out.", folder / CONFIG_FILE)

@@ -145,12 +145,15 @@ def _stray(word: str, known: Mapping[str, Option], previous: str | None) -> str:
 def _flagfile_words(path: str) -> list[str]:
     words = []
     for number, line in enumerate(files.read_text(os.path.expanduser(path)).split("\n"), 1):
-        line = line.strip()
+        line = re.sub(r"\s\\$", "", line.strip()).rstrip()  # as pasted from a shell script
         if not line or line.startswith(("#", "//")):
             continue
         try:
+            if not re.search("[\"']", line):
+                line = re.sub(r"\s+#\s.*", "", line)
             # absl's form, `--name=value`, keeps its spaces without quotes.
-            words += [line] if re.match(r"--?\w+=", line) else shlex.split(line)
+            is_one_flag = re.match(r"--?\w+=(?![\"'])", line) and not re.search(r"\s--\w", line)
+            words += [line] if is_one_flag else shlex.split(line)
         except ValueError as error:
             raise UserError(f"{path}, line {number}: {error}. Write it as --name=value.") from None
     return words

@@ -1,5 +1,6 @@
 """YAML files of options, as people type them."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,16 @@ import yaml
 
 from deepspeech_tf import files
 from deepspeech_tf.config.option import Option, unknown_option
+from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 
 FORMAT_VERSION = 1
+MAX_DEPTH = 20
+MAX_VALUES = 20_000  # counting each use of an alias as all that it stands for
+
+_PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
+_PASTED_MARKS = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
+_ESCAPED = re.compile("[\0-\x1f\ud800-\udfff]")
 
 
 def read_yaml(path: str | Path, known: Mapping[str, Option]) -> dict[str, Any]:
@@ -23,7 +31,7 @@ def read_yaml(path: str | Path, known: Mapping[str, Option]) -> dict[str, Any]:
     lines: dict[str, int] = {}
     for key, node in read_entries(path):
         line = key.start_mark.line + 1
-        place, name = f"{path}, line {line}:", str(key.value).removeprefix("--")
+        place, name = f"{path}, line {line}:", _PASTED_MARKS.sub("", str(key.value)).removeprefix("--")
         if name == "format_version":
             if node.value != str(FORMAT_VERSION):
                 raise UserError(f"{place} this file is from a newer deepspeech-tf. Upgrade to read it.")
@@ -37,25 +45,63 @@ def read_yaml(path: str | Path, known: Mapping[str, Option]) -> dict[str, Any]:
             raise UserError(f"{place} {name} is already set on line {lines[name]}. Keep one of them.")
         lines[name] = line
         if node.tag.endswith(":null"):
+            if node.value == "~" and known[name].path:
+                log.warning('%s in YAML a bare ~ means "not set". For the home folder, write ~/', place)
             continue
         raw = [item.value for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
         values[name] = known[name].checked(raw, f"{place} {name}")
+        if known[name].path and _ESCAPED.search("".join(values[name])):
+            raise UserError(f"{place} {name} holds a line break or a \\ escape. Write it on one line, with / only.")
     return values
 
 
 def read_entries(path: str | Path) -> list[tuple[yaml.Node, yaml.Node]]:
     """The (name, value) nodes of a file's top level, unconverted and with their lines."""
     try:
-        root = yaml.compose(files.read_text(path).replace("\u00a0", " "), yaml.SafeLoader)
+        content = files.read_text(path).replace("\u00a0", " ")
+        _check_limits(content, path)
+        root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
             f'{path}, line {line}: not valid YAML ({error.problem}). Write one "name: value" a line.'
         ) from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, ValueError, OverflowError):  # the last two from escapes such as "\UFFFFFFFF"
         raise UserError(f'{path} is not a YAML file of options. Write one "name: value" a line.') from None
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f'{path}, line {root.start_mark.line + 1}: expected "name: value", one a line.')
     return root.value
+
+
+def _check_limits(content: str, path: str | Path) -> None:
+    """Before any node is built, so that whatever walks the nodes later ends soon."""
+    total = 0
+    opened: list[tuple[str | None, int]] = []  # each open list or mapping's anchor, and the total before it
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(content, yaml.SafeLoader):
+        place = f"{path}, line {event.start_mark.line + 1}:"
+        if getattr(event, "tag", None) not in (None, *_PLAIN_TAGS):
+            raise UserError(
+                f"{place} YAML tags (!...) are not read. Write a plain value, in quotes if it starts with !."
+            )
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise UserError(f"{place} *{event.anchor} stands for a value that holds itself. Write the value out.")
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.NodeEvent):
+            # A long text counts as many values, since an alias would repeat all of it.
+            sizes[event.anchor] = 1 + len(getattr(event, "value", "")) // 1000
+            total += sizes[event.anchor]
+        if len(opened) > MAX_DEPTH:
+            raise UserError(f"{place} lists and mappings are nested over {MAX_DEPTH} deep. Is it the right file?")
+        if total > MAX_VALUES:
+            raise UserError(
+                f"{place} the file holds over {MAX_VALUES:,} values, aliases included. Is it the right file?"
+            )
