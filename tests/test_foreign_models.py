@@ -332,3 +332,35 @@ def test_deepspeechs_own_tflite_gives_its_clients_transcripts():
     for name, clip in json.loads((ORIGINAL / "golden" / "native_client_tflite.json").read_text()).items():
         samples = audio.read_audio(ORIGINAL / "wav" / f"{name}.wav", 16000).samples
         assert decoder.decode(logits_of(model, features.mfcc(samples, spec.features))) == clip["beam"], name
+
+
+def test_no_operation_of_a_graph_is_run(tmp_path):
+    graph = frozen_graph(random_variables(), DESCRIBED)
+    with tf.Graph().as_default() as trap:
+        tf.io.write_file(str(tmp_path / "ran"), "ran", name="trap")
+    graph.node.extend(trap.as_graph_def().node)
+    for node in graph.node:
+        if node.name == "logits" or node.name.startswith(("layer_", "metadata_")):
+            node.input.append("^trap")
+    (tmp_path / "model.pb").write_bytes(graph.SerializeToString())
+    assert open_foreign(tmp_path / "model.pb", "auto").num_classes == 5
+    assert not (tmp_path / "ran").exists()
+
+
+def test_weights_that_are_not_floats_are_refused(tmp_path):
+    variables = {**random_variables(), "layer_6/bias": np.arange(5)}
+    (tmp_path / "model.pb").write_bytes(WRITERS["pb"](variables, DESCRIBED))
+    for path in (tmp_path / "model.pb", write_checkpoint(tmp_path / "run" / "train-1", variables)):
+        with pytest.raises(UserError, match="layer_6/bias holds int64, not floats"):
+            open_foreign(path, "auto")
+
+
+@settings(max_examples=40)
+@given(place=st.integers(0, 2**20), byte=st.integers(0, 255))
+def test_a_damaged_checkpoint_index_never_gives_a_traceback(tmp_path_factory, place, byte):
+    prefix = write_checkpoint(tmp_path_factory.getbasetemp() / "fuzz" / "train-1", random_variables(width=1))
+    index = bytearray(prefix.with_suffix(".index").read_bytes())
+    index[place % len(index)] = byte
+    prefix.with_suffix(".index").write_bytes(index)
+    with contextlib.suppress(UserError):
+        assert open_foreign(prefix, "auto").num_classes == 5

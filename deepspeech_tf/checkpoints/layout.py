@@ -83,6 +83,8 @@ def checked_model(
             raise not_our_network(path, f"it also has {name}")
         if value.shape != shapes[name]:
             raise not_our_network(path, f"{name} is {list(value.shape)}, not {list(shapes[name])}")
+        if value.dtype.kind != "f":
+            raise not_our_network(path, f"{name} holds {value.dtype}, not floats")
         if not np.isfinite(value).all():
             raise UserError(
                 f"{path}: {name} holds NaN or infinity, so the training that made it had diverged. "

@@ -51,10 +51,13 @@ def _read_variables(prefix: Path) -> tuple[dict[str, np.ndarray], list[str]]:
             wanted = layout.ORIGINAL_NAMES & shapes.keys()
             if sum(math.prod(shapes[name]) for name in wanted) > data_bytes:
                 raise damaged
+            types = reader.get_variable_to_dtype_map()
+            if odd := sorted(name for name in wanted if not types[name].is_floating):
+                raise layout.not_our_network(prefix, f"{odd[0]} holds {types[odd[0]].name}, not floats")
             return {name: np.asarray(reader.get_tensor(name)) for name in wanted}, list(shapes)
         except tf.errors.PermissionDeniedError:
             raise UserError(f"The checkpoint {prefix} cannot be read. Change its permissions.") from None
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError):
+        except (tf.errors.OpError, RuntimeError, ValueError, LookupError, TypeError, MemoryError):
             raise damaged from None
 
 

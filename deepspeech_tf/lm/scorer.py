@@ -79,7 +79,9 @@ def read_scorer(data: np.ndarray, name: str) -> Scorer:
             raise kenlm.DamagedError(f"it has format version {version}, not the {_VERSION} of DeepSpeech 0.7 on")
         if not (math.isfinite(alpha + beta) and alpha >= 0):
             raise kenlm.DamagedError(f"its alpha and beta are {alpha:g} and {beta:g}")
-        words = fst.read_fst(data, ngrams.end + _TRAILER.size, most_arcs=5_000_000 + 50 * len(ngrams.hashes))
+        # The list may hold words that the n-grams lack, but only in proportion to its size.
+        most_arcs = 50 * len(ngrams.hashes) + min(5_000_000, 100_000 + 10 * (len(data) - ngrams.end))
+        words = fst.read_fst(data, ngrams.end + _TRAILER.size, most_arcs)
     except kenlm.DamagedError as error:
         raise UserError(
             f"{name} cannot be read as a scorer: {error}. Download it again, or make one with build_scorer."
