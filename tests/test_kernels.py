@@ -2,6 +2,11 @@
 
 import contextlib
 import logging
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -9,8 +14,9 @@ import pytest
 
 import cudnn_stand_ins
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.kernels import ctc, native
+from deepspeech_tf.kernels import ctc, native, recurrent_cpu, simd
 from deepspeech_tf.kernels.ctc import ctc_loss
+from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.kernels.recurrent import FastGRU, FastLSTM
 
 STOCK = {FastLSTM: keras.layers.LSTM, FastGRU: keras.layers.GRU}
@@ -82,6 +88,56 @@ def assert_equals_keras(kind, shape, units, tolerance=2e-5, dtype="float32", unr
 @pytest.mark.parametrize("kind", STOCK)
 def test_recurrent_layer_equals_keras_in_outputs_and_gradients(kind, kernel):
     assert_equals_keras(kind, (9, 3, 5), 7)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(FastLSTM, "float32"), (FastGRU, "float32"), (FastGRU, "mixed_bfloat16")])
+def test_tuned_kernel_equals_keras_over_several_tiles_blocks_and_chunks(kind, dtype):
+    assert_equals_keras(kind, (4, 19, 5), 150, 2e-5 if dtype == "float32" else 0.03, dtype)
+
+
+def test_threads_and_other_callers_change_no_bit(monkeypatch):
+    layer, x, texts = built(FastLSTM, 200), noise(40, 12, 5), np.tile(np.int32(range(18)), (12, 20))
+
+    @tf.function(autograph=False)
+    def gradients(_):
+        with tf.GradientTape() as tape:
+            losses = ctc_loss(layer(x)[0], np.full(12, 40, np.int32), texts, np.int32(range(12)))
+        return tape.gradient(losses, layer.weights)
+
+    monkeypatch.setattr(native, "threads", lambda: 1)
+    alone = gradients(0)
+    with ThreadPoolExecutor(2) as pool, ThreadPoolExecutor(2) as callers:
+        monkeypatch.setattr(native, "threads", lambda: 3)
+        monkeypatch.setattr(native, "_pool", lambda: pool)
+        assert recurrent_cpu._threads(12, layer.get_weights()[1]) == 3
+        for shared in callers.map(gradients, [0] * 4):
+            assert all(map(np.array_equal, shared, alone))
+
+
+@pytest.mark.skipif(simd.LANES == 8, reason="the other tests already run on narrow vectors")
+def test_kernels_for_a_processor_without_avx512(tmp_path):
+    program = """
+import numpy as np
+from deepspeech_tf.kernels import ctc_cpu, recurrent_cpu, simd
+given = np.load("given.npz")
+outputs, cells, kept = recurrent_cpu.forward(*(given[f"arr_{n}"] for n in range(5)))
+gradients = recurrent_cpu.backward(given["arr_1"], cells, kept, outputs[1:], cells[:2])
+loss = ctc_cpu.losses_and_shares(*(given[f"arr_{n}"] for n in range(5, 9)))
+np.savez(f"{simd.LANES}.npz", outputs, *gradients, *loss)
+"""
+    lstm = noise(3, 13, 84), noise(21, 84), noise(84), noise(13, 21), noise(13, 21)
+    loss = tf.nn.log_softmax(noise(30, 1, 4)), np.int32([30]), np.int32([[0, 1, 1, 2] * 3]), np.int32([12])
+    np.savez(tmp_path / "given.npz", *lstm, *loss)
+    older = {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx2,+fma",
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
+    subprocess.run([sys.executable, "-c", program], env=os.environ | older, cwd=tmp_path, check=True)
+    with contextlib.chdir(tmp_path):
+        exec(program, {})
+    for narrow, wide in zip(*(np.load(tmp_path / f"{lanes}.npz").values() for lanes in (8, 16)), strict=True):
+        np.testing.assert_allclose(narrow, wide, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", STOCK)
@@ -208,6 +264,12 @@ def test_loss_of_an_empty_batch(kernel):
     assert (losses.shape, losses.dtype, gradient.shape) == ((0,), np.float32, (3, 0, 5))
 
 
+@pytest.mark.parametrize(("length", "label"), [(4, 1), (-1, 1), (3, 4), (3, -1)])
+def test_tuned_loss_refuses_what_would_be_read_out_of_bounds(length, label):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"A (length|label)"):
+        loss_and_gradient(noise(3, 1, 5), [length], [[label]])
+
+
 def test_gpu_leaves_cudnn_only_for_a_batch_that_it_cannot_take_and_says_so(caplog):
     ctc._announce_host.cache_clear()
     with reported_gpu(), cudnn_stand_ins.standing_in(), mock.patch.object(ctc, "log", logging.getLogger("ctc")):
@@ -228,3 +290,36 @@ def test_loss_traced_for_a_gpu_keeps_the_logits_there():
     assert "CTCLossV2" in {op.type for op in usual}
     assert not {op.type for op in usual} & (LOOPS | PYTHON | {"CTCLoss"})
     assert not [op for op in usual if "CPU" in op.device and any(each.dtype.is_floating for each in op.inputs)]
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")  # TensorFlow's own, for eager bfloat16
+@pytest.mark.parametrize(("rate", "dtype"), [(0.05, tf.float32), (0.3, tf.float32), (0.3, tf.bfloat16)])
+@pytest.mark.parametrize("context", [contextlib.nullcontext, native.plain_ops])
+def test_fused_dropout_equals_autodiff_and_drops_its_share(rate, dtype, context):
+    # Halves, which bfloat16 holds exactly and which never meet a corner of the ReLU.
+    x, bias, seed = tf.round(noise(301, 111, scale=15)), tf.round(noise(111)) + 0.5, tf.constant([3, 2**40], tf.int64)
+    with native.plain_ops():
+        factors = dropout_factors(x, rate, seed)
+    with context(), tf.GradientTape(persistent=True) as tape:
+        tape.watch([x, bias])
+        assert np.array_equal(dropout_factors(x, rate, seed), factors)
+        fused = tf.cast(clipped_relu_with_dropout(tf.cast(x, dtype), bias, 20.0, rate, seed), tf.float32)
+        plain = tf.minimum(tf.nn.relu(x + bias), 20.0) * factors
+    tolerance = 1e-5 if dtype == tf.float32 else 0.04
+    for found, expected in zip(*([y, *tape.gradient(y, [x, bias], x)] for y in (fused, plain)), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=tolerance)
+    assert (np.mean(factors == 0), np.mean(factors)) == pytest.approx((rate, 1), abs=0.01)
+
+
+def test_plain_ops_leaves_no_call_to_python():
+    layer = built(FastGRU, 5)
+
+    def step():
+        with tf.GradientTape() as tape:
+            x = clipped_relu_with_dropout(noise(6, 5), noise(5), 20.0, 0.1, [1, 2])
+            losses = ctc_loss(layer(tf.reshape(x, [6, 1, 5]))[0], [6], [[1]], [1])
+        return tape.gradient(losses, layer.weights)
+
+    with native.plain_ops():
+        assert not operations(step) & PYTHON
+    assert operations(step) & PYTHON

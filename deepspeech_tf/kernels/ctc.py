@@ -12,7 +12,7 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
-from deepspeech_tf.kernels import native
+from deepspeech_tf.kernels import ctc_cpu, native
 
 CUDNN_MOST_LABELS = 255
 _CUDNN_LOWEST_LOG_PROB = -70.0  # its softmax is float32, which ends at -87
@@ -113,8 +113,11 @@ def ctc_loss(
         log_probs = tf.nn.log_softmax(tf.where(real, logits, 0.0))
         if native.has_gpu() if use_cudnn is None else use_cudnn:
             losses, shares = _on_gpu(log_probs, real, targets)
-        else:
+        elif native.only_plain_ops():
             losses, shares = _on_host(log_probs, real, targets)
+        else:
+            results = tf.TensorSpec(logits.shape[1:2]), tf.TensorSpec(logits.shape)
+            losses, shares = native.call(ctc_cpu.losses_and_shares, [log_probs, *targets], results)
 
         def gradient(d_losses: tf.Tensor) -> tf.Tensor:
             passes = real & tf.math.is_finite(losses)[:, None]

@@ -71,11 +71,11 @@ def _pool() -> ThreadPoolExecutor:
 
 def _without_denormals(kernel: Callable[..., None], *arguments: Any) -> None:
     # They are slow, and a result must not depend on which thread took a task.
-    mode = simd.flush_denormals()
+    mode = simd.exchange_float_mode(-1)
     try:
         kernel(*arguments)
     finally:
-        simd.restore_denormals(mode)
+        simd.exchange_float_mode(mode)
 
 
 def parallel(kernel: Callable[..., None], *arguments: Any, most_threads: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.kernels import native
+from deepspeech_tf.kernels import native, recurrent_cpu, simd
 
 State = Sequence[tf.Tensor]  # h, and for an LSTM c, each [batch, units]
 
@@ -24,6 +24,28 @@ def _scan(step: Callable[..., State], frames: tf.Tensor, start: State, reverse: 
         return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(step(before, frame), start, strict=True))
 
     return tf.scan(shaped, frames, tuple(start), reverse=reverse)
+
+
+@tf.custom_gradient
+def _compiled(projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, first: tf.Tensor) -> tuple[State, Any]:
+    """The Numba kernels. `first` is the state, stacked."""
+    dtype, states, shape = projected.dtype, first.shape[0], [None, projected.shape[1], kernel.shape[0]]
+    outputs, cells, kept = native.call(
+        recurrent_cpu.forward,
+        [projected, kernel, bias, tf.cast(first[0], dtype), first[-1]],
+        [tf.TensorSpec(shape, dtype), tf.TensorSpec(shape), tf.TensorSpec(None, dtype)],
+    )
+
+    def gradient(d_outputs: tf.Tensor, *d_last: tf.Tensor) -> State:
+        d_projected, d_recurrent, d_bias, d_first = native.call(
+            recurrent_cpu.backward,
+            [kernel, cells, kept, d_outputs, tf.stack(d_last)],
+            [tf.TensorSpec.from_tensor(each) for each in (projected, projected, bias, first)],
+        )
+        d_kernel = tf.matmul(_rows(outputs[:-1]), _rows(d_recurrent), transpose_a=True)
+        return d_projected, tf.cast(d_kernel, tf.float32), d_bias, d_first
+
+    return (outputs[1:], *(tf.cast(outputs[-1], tf.float32), cells[-1])[-states:]), gradient
 
 
 class _Recurrent(keras.layers.Layer):
@@ -66,8 +88,10 @@ class _Recurrent(keras.layers.Layer):
             results = self._unrolled(inputs, state)
         elif native.has_gpu() if self.use_cudnn is None else self.use_cudnn:
             results = self._never_empty(self._cudnn, inputs, lengths, state)
-        else:
+        elif native.only_plain_ops():
             results = self._never_empty(self._looped, inputs, lengths, state)
+        else:
+            results = self._tuned(inputs, state)
         return tuple(tf.cast(result, inputs.dtype) for result in results)
 
     def _never_empty(self, run: Callable[..., State], inputs: tf.Tensor, lengths: Any, state: State) -> State:
@@ -116,6 +140,16 @@ class _Recurrent(keras.layers.Layer):
             state = self.cell(frame, tf.matmul(state[0], kernel), bias, state)
             outputs.append(state[0])
         return tf.stack(outputs), *state
+
+    def _tuned(self, inputs: tf.Tensor, state: State) -> State:
+        # The processor multiplies bfloat16 in pairs, if at all.
+        paired = inputs.dtype == tf.bfloat16 and simd.MULTIPLIES_BFLOAT16 and self.units % 2 == 0
+        return _compiled(
+            tf.cast(self._projected(inputs), tf.bfloat16 if paired else tf.float32),
+            tf.convert_to_tensor(self.recurrent_kernel),
+            tf.convert_to_tensor(self.bias),
+            tf.cast(tf.stack(state), tf.float32),
+        )
 
     def _looped(self, inputs: tf.Tensor, lengths: tf.Tensor, state: State) -> State:
         operands = self._projected(inputs), self.recurrent_kernel, self.bias, *state

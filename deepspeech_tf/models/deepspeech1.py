@@ -3,10 +3,12 @@
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
 from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
-from deepspeech_tf.lstm import FastLSTM
-from deepspeech_tf.models.dropout import clipped_relu_with_dropout, dropout_factors
+from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
+from deepspeech_tf.kernels.recurrent import FastLSTM
+from deepspeech_tf.models.layers import TrainPass
 
 WINDOW_SIZE = (2 * CONTEXT_FRAMES + 1) * NUM_COEFFICIENTS
 LAYER_NORM_EPSILON = 1e-12  # DeepSpeech's; Keras's default of 1e-3 moves the logits by 0.6
@@ -23,30 +25,33 @@ class Dense(keras.layers.Layer):
 
     def build(self, inputs_shape: tuple[int | None, ...]) -> None:
         self.kernel = self.add_weight(shape=(inputs_shape[-1], self.units), initializer="glorot_uniform", name="kernel")
-        self.bias = self.add_weight(shape=(self.units,), initializer="zeros", name="bias")
+        self.bias = self.add_weight(shape=(self.units,), initializer="zeros", name="bias", autocast=False)
         if self.hidden and self.hidden.layer_norm:
-            self.gamma = self.add_weight(shape=(self.units,), initializer="ones", name="gamma")
-            self.beta = self.add_weight(shape=(self.units,), initializer="zeros", name="beta")
+            self.gamma = self.add_weight(shape=(self.units,), initializer="ones", name="gamma", autocast=False)
+            self.beta = self.add_weight(shape=(self.units,), initializer="zeros", name="beta", autocast=False)
 
     def call(self, inputs: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
-        x = tf.nn.bias_add(tf.matmul(inputs, self.kernel), self.bias)
+        x, bias = tf.matmul(inputs, self.kernel), tf.convert_to_tensor(self.bias)
+        drop = seed is not None and self.dropout_rate > 0
+        if drop and self.hidden and not self.hidden.layer_norm:
+            return clipped_relu_with_dropout(x, bias, self.hidden.relu_clip, self.dropout_rate, seed)
+        x = tf.nn.bias_add(x, tf.cast(bias, x.dtype))
         if not self.hidden:
             return x
-        drop = seed is not None and self.dropout_rate > 0
-        if drop and not self.hidden.layer_norm:
-            return clipped_relu_with_dropout(x, self.hidden.relu_clip, self.dropout_rate, seed)
         x = tf.minimum(tf.nn.relu(x), self.hidden.relu_clip)
         if self.hidden.layer_norm:
+            x = tf.cast(x, tf.float32)  # in float16 the epsilon would be zero
             x -= tf.reduce_mean(x, axis=1, keepdims=True)
             x *= tf.math.rsqrt(tf.reduce_mean(x * x, axis=1, keepdims=True) + LAYER_NORM_EPSILON)
-            x = x * self.gamma + self.beta
+            x = tf.cast(x * self.gamma + self.beta, inputs.dtype)
         return x * dropout_factors(x, self.dropout_rate, seed) if drop else x
 
 
 class DeepSpeech1(keras.Model):
-    def __init__(self, options: ModelOptions, num_classes: int, dropout: DropoutOptions) -> None:
+    def __init__(self, spec: ModelSpec, dropout: DropoutOptions) -> None:
         super().__init__(name="deepspeech1")
-        width = options.n_hidden
+        options, width = spec.model, spec.model.n_hidden
+        self.window_size = (2 * CONTEXT_FRAMES + 1) * spec.features.feature_size
         typed_rates = (
             dropout.dropout_rate,
             dropout.dropout_rate2,
@@ -59,21 +64,18 @@ class DeepSpeech1(keras.Model):
         self.layer_3 = Dense(width, options, rates[2], name="layer_3")
         self.lstm = FastLSTM(width, name="lstm")
         self.layer_5 = Dense(width, options, rates[3], name="layer_5")
-        self.layer_6 = Dense(num_classes, None, name="layer_6")
+        self.layer_6 = Dense(spec.alphabet.num_classes, None, name="layer_6", dtype="float32")
         for layer in self.layers:
-            layer.build((None, WINDOW_SIZE if layer is self.layer_1 else width))
+            layer.build((None, self.window_size if layer is self.layer_1 else width))
         self.built = True
 
-    def call(self, features: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
-        """features [batch, frames, coefficients] -> time-major logits [frames, batch, classes].
-
-        Dropout is on if there is a `seed` [2], and depends on nothing else, so a resumed run is exact.
-        """
+    def call(self, features: tf.Tensor, lengths: tf.Tensor, train_pass: TrainPass | None = None) -> tf.Tensor:
+        """features [batch, frames, coefficients] -> time-major logits [frames, batch, classes]."""
         frames = tf.shape(features)[1]
         features = tf.where(tf.sequence_mask(lengths, frames)[:, :, None], features, 0.0)
         padded = tf.pad(tf.transpose(features, [1, 0, 2]), [[CONTEXT_FRAMES] * 2, [0, 0], [0, 0]])
         windows = tf.concat([padded[i : i + frames] for i in range(2 * CONTEXT_FRAMES + 1)], axis=2)
-        return self._layers_on(windows, seed, lengths=lengths)[0]
+        return self._layers_on(windows, train_pass.seed if train_pass else None, lengths=lengths)[0]
 
     def stream(
         self, windows: tf.Tensor, h: tf.Tensor, c: tf.Tensor, unroll: bool = False
@@ -84,7 +86,7 @@ class DeepSpeech1(keras.Model):
     def _layers_on(self, windows: tf.Tensor, seed: tf.Tensor | None, **lstm_arguments: Any) -> tuple[Any, Any, Any]:
         seeds = [None] * 4 if seed is None else tf.unstack(tf.random.split(seed, 4))
         frames = windows.shape[0] or tf.shape(windows)[0]
-        x = self.layer_1(tf.reshape(windows, [-1, WINDOW_SIZE]), seed=seeds[0])
+        x = self.layer_1(tf.reshape(windows, [-1, self.window_size]), seed=seeds[0])
         x = self.layer_2(x, seed=seeds[1])
         x = self.layer_3(x, seed=seeds[2])
         x, h, c = self.lstm(tf.reshape(x, [frames, -1, self.lstm.units]), **lstm_arguments)
