@@ -62,10 +62,12 @@ class _PlayedClips(ClipSet):
     """A set whose clips each have a speed, and the lengths that go with it."""
 
     speeds: np.ndarray  # [clips]
+    checked_frames: np.ndarray  # [clips], as recorded
     stand_ins: bool  # only their lengths matter, so features are repeated to fill them
 
     def select(self, indices: np.ndarray) -> "_PlayedClips":
-        return _played(super().select(indices), speeds=self.speeds[indices], stand_ins=self.stand_ins)
+        own = {"speeds": self.speeds[indices], "checked_frames": self.checked_frames[indices]}
+        return _played(super().select(indices), **own, stand_ins=self.stand_ins)
 
 
 def _played(clips: ClipSet, **changes: Any) -> _PlayedClips:
@@ -75,6 +77,7 @@ def _played(clips: ClipSet, **changes: Any) -> _PlayedClips:
 
 class _Row(NamedTuple):
     sample: Sample
+    checked_frames: int
     factor: float  # its speed
     labels: np.ndarray
     fewest_frames: int
@@ -143,7 +146,9 @@ class Pipeline:
     def _at_speeds(self, clips: ClipSet, speeds: np.ndarray, stretch: float = 1.0) -> ClipSet:
         frames = (speed.frames_at(clips.frames, speeds, self.spec.features) * stretch + 1e-6).astype(np.int32)
         seconds = clips.seconds / speeds * stretch
-        return _played(clips, frames=frames, seconds=seconds, speeds=speeds, stand_ins=stretch > 1)
+        return _played(
+            clips, frames=frames, seconds=seconds, speeds=speeds, checked_frames=clips.frames, stand_ins=stretch > 1
+        )
 
     def _survey(self, clips: ClipSet) -> np.ndarray:
         """For each training clip, how many of the factors leave room for its text. They are the slowest ones."""
@@ -178,7 +183,7 @@ class Pipeline:
         def load(position: np.ndarray) -> tuple[np.ndarray, ...]:
             try:
                 now = draws and draws._replace(clock=draws.clock + int(position) * draws.clock_step)
-                return self._load(clips, plan[int(position)], now)
+                return self.load(clips, plan[int(position)], now)
             except Exception as error:  # TensorFlow would flatten it into the text of its own error
                 failures.append(error)
                 raise StopIteration from None
@@ -217,11 +222,14 @@ class Pipeline:
     def _row(self, clips: ClipSet, index: int, draws: Draws | None) -> _Row:
         sample = clips.samples[index]
         labels, needed = self._spelt(sample)
-        factor = float(clips.speeds[index]) if isinstance(clips, _PlayedClips) else 1.0
+        checked_frames, factor = clips.frames[index], 1.0
+        if isinstance(clips, _PlayedClips):
+            checked_frames, factor = clips.checked_frames[index], float(clips.speeds[index])
         chain = self._augmenter.draw(draws.seed, draws.epoch, index, draws.clock, needed) if draws else self._unchanged
-        return _Row(sample, factor, np.array(labels, np.int32), needed, chain)
+        return _Row(sample, checked_frames, factor, np.array(labels, np.int32), needed, chain)
 
-    def _load(self, clips: ClipSet, indices: np.ndarray, draws: Draws | None) -> tuple[np.ndarray, ...]:
+    def load(self, clips: ClipSet, indices: np.ndarray, draws: Draws | None) -> tuple[np.ndarray, ...]:
+        """The arrays of one `Batch`, made in the calling thread, which may be any."""
         options = self.spec.features
         rows = [self._row(clips, index, draws) for index in indices.tolist()]
         cacheable = [(row.sample, row.factor) for row in rows if not row.chain.needs_audio]
@@ -251,13 +259,14 @@ class Pipeline:
 
     def _samples(self, row: _Row) -> np.ndarray:
         options, sample = self.spec.features, row.sample
-        changed = "It has changed since the corpus was checked. Restore it, or run the same command to skip it."
+        changed = "It has changed since the corpus was checked. Restore it, or run the same command to check it again."
         try:
-            samples = speed.played_at(sample.read(options.audio_sample_rate).samples, row.factor, options)
+            samples = sample.read(options.audio_sample_rate).samples
         except AudioError as error:
             raise UserError(f"{sample.place}: {error} {changed}") from None
-        if features.count_frames(len(samples), options) < row.fewest_frames:
-            raise UserError(f"{sample.place}: {sample.name} is too short for its transcript. {changed}")
+        if (frames := features.count_frames(len(samples), options)) != row.checked_frames:
+            raise UserError(f"{sample.place}: {sample.name} has {frames} frames, not {row.checked_frames}. {changed}")
+        samples = speed.played_at(samples, row.factor, options)
         return self._trim(samples, features.samples_for(row.fewest_frames, options)) if self._trim else samples
 
 

@@ -14,7 +14,6 @@ from deepspeech_tf.augment.kinds import DOMAINS, KINDS
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.schema import FeatureOptions
-from deepspeech_tf.manifests.csv import write_csv
 from deepspeech_tf.silence import tensorflow_io
 from helpers import DATA
 
@@ -49,7 +48,7 @@ def test_volume_sets_the_peak_and_clips():
 
 def test_overlay_lies_snr_below_the_clip_throughout_and_keeps_its_peak(tmp_path):
     soundfile.write(tmp_path / "hum.wav", tone(2000, 0.1) / 7, 16000)
-    write_csv(tmp_path / "noise.csv", [(tmp_path / "hum.wav", "")])
+    (tmp_path / "noise.csv").write_text("wav_filename\nhum.wav\n")
     mixed = applied(f"overlay[source={tmp_path / 'noise.csv'},snr=20]", tone(300))
     for half in np.split(mixed, 2):
         assert level(half, 2000) / level(half, 300) == pytest.approx(0.1, rel=0.03)

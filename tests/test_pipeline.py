@@ -176,6 +176,16 @@ def test_clip_that_vanishes_after_the_check_is_named(tmp_path):
         whole_batch(clips, pipeline)
 
 
+@pytest.mark.parametrize("factors", ["1", "0.9"])
+def test_clip_that_is_replaced_by_a_longer_one_is_named(tmp_path, factors):
+    clips, pipeline = opened(make_csv(tmp_path / "a.csv", 2), tmp_path, speed_factors=factors)
+    played = pipeline.for_epoch(clips, 0, 0)
+    whole_batch(played, pipeline)
+    soundfile.write(clips.samples[0].path, np.tile(clips.samples[0].read(16000).samples, 2), 16000, format="WAV")
+    with pytest.raises(UserError, match=rf"line {clips.samples[0].line}: .*has changed since the corpus was checked"):
+        whole_batch(played, pipeline)
+
+
 @pytest.mark.parametrize(("transcript", "fewest"), [("hi", 0), ("ab" * 70, 140)])
 def test_silence_is_trimmed_but_never_below_what_the_text_needs(tmp_path, transcript, fewest):
     pytest.importorskip("tensorflow_io")

@@ -21,7 +21,7 @@ class Sounds:
         if not os.path.exists(path) and "://" not in path:
             raise UserError(f"--augment overlay: its source {path} does not exist. Check the path.")
         self._path, self._rate = path, rate
-        self._samples = read_manifest(path)
+        self._samples = read_manifest(path, labelled=False)
         if not self._samples:
             raise UserError(f"--augment overlay: its source {path} lists no clips. Add rows below its header.")
         self._kept: dict[int, np.ndarray] = {}
