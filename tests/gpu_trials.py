@@ -67,9 +67,10 @@ def lstm_errors(device):
 
 
 def step_operations(config, strategy):
+    spec, weights = load_for_use(config)
     with strategy.scope():
-        model = build_model(*load_for_use(config))
-    return sorted(TrainStep(model, strategy, config.training).operation_types())
+        model = build_model(spec, weights)
+    return sorted(TrainStep(model, spec, strategy, config).operation_types())
 
 
 def exported_nodes(folder):

@@ -101,7 +101,7 @@ def test_flags_beat_yaml_which_beats_defaults(tmp_path):
     path = tmp_path / "c.yaml"
     path.write_text("epochs: 3\nlearning_rate: 1e-4\nexport_language: no\ndev_files: [a, b]\n", encoding="utf-8-sig")
     config = parsed("--epochs", 75, "--config", path)
-    assert (config.training.epochs, config.training.learning_rate, config.model.n_hidden) == (75, 1e-4, 2048)
+    assert (config.training.epochs, config.optimizer.learning_rate, config.model.n_hidden) == (75, 1e-4, 2048)
     assert (config.export.export_language, config.data.dev_files) == ("no", ("a", "b"))
 
 

@@ -50,7 +50,9 @@ def test_main_job_as_a_real_process(tmp_path, run, dev):
     lines = result.err.splitlines()
     assert result.code == 0
     assert lines[0].startswith("Visible physical devices: CPU:0")
-    assert lines[1].endswith("with the tuned CPU LSTM kernel, in float32.")
+    assert lines[1].startswith("Using CPU:0")
+    assert "Computing in float32, with the tuned CPU LSTM kernel." in lines
+    assert "`--config small-corpus` learns" in result.err
     assert lines[2].startswith("Warning: --train_cudnn was given")
     assert lines[-1].startswith("Warning: --train_cudnn was given")
     assert not [line for line in lines if any(noise in line for noise in ("oneDNN", "absl", ".cc:", "\r"))]

@@ -8,8 +8,11 @@ It needs no other file, holds no code, and every member has a checksum. Format 1
 only DeepSpeech's network: the settings and progress that it lacks take their defaults.
 """
 
+import errno
 import json
 import math
+import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -22,10 +25,16 @@ import numpy as np
 from deepspeech_tf import __version__
 from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
+from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
 from deepspeech_tf.errors import UserError
 
 FORMAT_VERSION = 2
 _DESCRIPTION = "checkpoint.json"
+_SIGNS_OF_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError, SyntaxError, EOFError),
+    *(AttributeError, KeyError, TypeError, ValueError, OverflowError, RuntimeError),
+)
 
 
 class DamagedCheckpoint(UserError):
@@ -75,6 +84,8 @@ def is_checkpoint(path: Path) -> bool:
 def read_checkpoint(path: Path, with_optimizer: bool = False, with_weights: bool = True) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:  # we never compress
+                raise ValueError("it declares more bytes than it has")
             description = json.loads(archive.read(_DESCRIPTION))
             if description["format_version"] > FORMAT_VERSION:
                 raise UserError(
@@ -82,17 +93,20 @@ def read_checkpoint(path: Path, with_optimizer: bool = False, with_weights: bool
                     f"reads up to {FORMAT_VERSION}. Upgrade it."
                 )
             progress, alphabet = description["progress"], description["alphabet"]
+            known = options_by_name([ModelOptions, FeatureOptions])
             made_of = f"epoch {progress['epoch']}, step {progress['step']:,}"
             if averaged := progress.get("averaged_epochs"):
                 made_of = f"the average of epochs {', '.join(map(str, averaged))}"
             model = StoredModel(
                 f"{path} ({made_of})",
                 _arrays(archive, "weights/") if with_weights else {},
-                description["settings"],
+                {name: known[name].convert(value) for name, value in description["settings"].items()},
                 Alphabet(tuple(alphabet["labels"]), alphabet["bytes_mode"], "the checkpoint's alphabet"),
             )
             return Checkpoint(path, model, _arrays(archive, "optimizer/") if with_optimizer else {}, progress)
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (*_SIGNS_OF_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a damaged offset
+            raise
         raise DamagedCheckpoint(f"{path} is cut short or damaged ({error}). Use another copy.") from None
 
 

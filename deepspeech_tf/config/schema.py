@@ -74,6 +74,11 @@ class DataOptions:
 class FeatureOptions:
     """Features (a checkpoint remembers these)"""
 
+    audio_sample_rate: int = option(
+        16000, "The model's sample rate in Hz. Other audio is resampled.", minimum=4000, maximum=192000
+    )
+    feature_win_len: int = option(32, "Length of a feature window in ms.", minimum=5, maximum=1000)
+    feature_win_step: int = option(20, "Step between feature windows in ms.", minimum=1, maximum=1000)
     feature_type: str = option(
         "mfcc",
         "mfcc: DeepSpeech's 26 coefficients. logmel: log mel bands. spectrogram: log(1 + magnitude) of every bin.",
@@ -85,11 +90,6 @@ class FeatureOptions:
         "Scale each clip's features to mean 0 and deviation 1: each band by itself, or all together.",
         choices=("none", "band", "all"),
     )
-    audio_sample_rate: int = option(
-        16000, "The model's sample rate in Hz. Other audio is resampled.", minimum=4000, maximum=192000
-    )
-    feature_win_len: int = option(32, "Length of a feature window in ms.", minimum=5, maximum=1000)
-    feature_win_step: int = option(20, "Step between feature windows in ms.", minimum=1, maximum=1000)
 
     def __post_init__(self) -> None:
         for name in ("feature_win_len", "feature_win_step"):

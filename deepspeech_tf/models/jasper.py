@@ -1,7 +1,10 @@
 """Jasper BxR, and QuartzNet, which splits each wide convolution into a depthwise one and a 1x1."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
@@ -41,6 +44,11 @@ def rows_of(options: ModelOptions) -> list[Row]:
     return [row._replace(channels=options.channels, dropout=1.0) if options.channels else row for row in rows]
 
 
+def _near_the_centre(size: int) -> np.ndarray:
+    """[size, 1]. Fresh kernels that read every frame alike would smear each sound over seconds, layer upon layer."""
+    return np.exp(-0.5 * ((np.arange(size, dtype=np.float32) - size // 2) / 1.2) ** 2)[:, None]
+
+
 class Convolution(Normalized):
     """[batch, frames, inputs] -> [batch, frames, channels]: convolution, batch norm, and any activation."""
 
@@ -51,7 +59,10 @@ class Convolution(Normalized):
         self.depthwise_kernel = None
         if separable and row.size > 1:
             self.depthwise_kernel = self.add_kernel("depthwise_kernel", row.size, inputs)
+            self.depthwise_kernel.assign(self.depthwise_kernel * _near_the_centre(row.size) * math.sqrt(inputs / 24))
         self.kernel = self.add_kernel("kernel", 1 if separable else row.size, inputs, row.channels)
+        if self.kernel.shape[0] > 1:
+            self.kernel.assign(self.kernel * _near_the_centre(row.size)[:, :, None] * math.sqrt(row.size / 2))
 
     def call(
         self, x: tf.Tensor, inside: tf.Tensor, train_pass: TrainPass | None, residual: tf.Tensor | None = None
@@ -78,6 +89,11 @@ class Block(Composite):
             self.add(Convolution(width, Row(1, row.channels), False, None, name=f"residual_{n + 1}"))
             for n, width in enumerate(sources)
         ]
+        # A fresh block does little more than hand its input on, so a deep network starts as a shallow one.
+        self.chain[-1].gamma.assign(self.chain[-1].gamma * 0.2)
+        if sources[-1] == row.channels:
+            shortcut = self.projections[-1].kernel
+            shortcut.assign(0.1 * shortcut + 0.5 * np.eye(row.channels, dtype=np.float32))
 
     def call(self, sources: list[tf.Tensor], inside: tf.Tensor, train_pass: TrainPass | None) -> tf.Tensor:
         residual = None
@@ -113,6 +129,9 @@ class Jasper(keras.Model):
             widths.append(row.channels)
         self.epilogues = [single("epilogue_1", widths[-1], wide), single("epilogue_2", wide.channels, pointwise)]
         self.head = Output(pointwise.channels, spec.alphabet.num_classes, name="output")
+        # Most frames are blank, and a network that starts out saying so can begin on the labels at once.
+        self.head.kernel.assign(0.3 * self.head.kernel)
+        self.head.bias.assign(3 * np.eye(1, spec.alphabet.num_classes, spec.alphabet.blank, np.float32)[0])
         self.built = True
 
     def call(self, features: tf.Tensor, lengths: tf.Tensor, train_pass: TrainPass | None = None) -> tf.Tensor:

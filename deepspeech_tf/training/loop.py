@@ -9,16 +9,15 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import Interrupted, UserError
-from deepspeech_tf.evaluation import Evaluator
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.pipeline import Draws
 from deepspeech_tf.training import feed, schedule
+from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.meter import Meter
 from deepspeech_tf.training.phases import PhaseTimer, seconds_taken
 from deepspeech_tf.training.progress import Tally
-from deepspeech_tf.training.setup import Setup
 from deepspeech_tf.training.signals import StopRequests
 from deepspeech_tf.training.step import StepResult
 from deepspeech_tf.training.summaries import Summaries, summary_folder
@@ -29,18 +28,19 @@ _MOST_REFUSED_UPDATES = 20
 
 
 class Trainer:
-    def __init__(self, setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
-        self.setup = setup
+    def __init__(self, crew: Crew, store: CheckpointStore) -> None:
+        self.crew = crew
+        self.setup = setup = crew.setup
         self.store = store
         self.options = setup.config.training
         self.progress = setup.progress
         self.clips = setup.clips
         self.last_epoch = self.progress.run_start_epoch + self.options.epochs
-        self.meter = Meter(setup, self.last_epoch)
+        self.meter = Meter(crew, self.last_epoch)
         self._summaries = Summaries(summary_folder(setup.config))
         self._window = StepWindow(self.clips)
         self._stop = StopRequests()
-        self._validator = Validator(setup, store, evaluator, self._stop.check)
+        self._validator = Validator(crew, store, self._stop.check)
         self._phase_timer: PhaseTimer | None = None
         self._setting_up = True  # the next step may trace, and allocates
         self._in_step = False
@@ -57,7 +57,9 @@ class Trainer:
         with self._stop, contextlib.closing(self._summaries):
             try:
                 while self._epochs_remain:
-                    self._setting_up |= setup.thaw_if_due()
+                    if setup.thaw_due:
+                        self.crew.thaw()
+                        self._setting_up = True
                     clips = setup.pipeline.for_epoch(self.clips, self.options.random_seed, progress.epoch)
                     plan = setup.layout.plan(clips, self.options.random_seed, progress.epoch)
                     self._train_epoch(clips, plan)
@@ -91,7 +93,7 @@ class Trainer:
         )
         # A place within an epoch holds only for the batches that it came from.
         parts = (self.clips.fingerprint(), setup.layout.update_size, self.options.random_seed)
-        plan = " ".join(map(str, (*parts, *setup.config.augmentation.speed_factors)))
+        plan = " ".join(map(str, (*parts, *setup.pipeline.speed_factors)))
         if progress.tally.batches and plan != progress.plan:
             log.warning(
                 "The clips, their number in an update or the seed have changed, so epoch %d starts again.",
@@ -112,18 +114,16 @@ class Trainer:
         self.meter.start_epoch(len(plan))
         window.start_epoch(clips)
         draws = Draws(self.options.random_seed, progress.epoch, epochs_done(first) / epochs, 1 / len(plan) / epochs)
-        updates = feed.updates(setup.pipeline, setup.runtime, clips, plan[first:], setup.layout, draws)
+        self.crew.start_epoch(clips, plan, first, draws)
         try:
             for position in range(first, len(plan)):
                 self._stop.check()
-                asked = time.perf_counter()
-                update = next(updates)
-                waited = time.perf_counter() - asked
+                update = self.crew.next_update()
                 done = epochs_done(position + 0.5)
                 self._rate = schedule.rate_at(setup.config.optimizer, progress.learning_rate, done, epochs)
                 with out_of_memory_explained(clips, plan[position]):
                     self._in_step = True
-                    window.add(update.indices, self._step(update), waited)
+                    window.add(update.indices, self._step(update))
                     progress.step += 1
                     if window.due or self._setting_up or position == len(plan) - 1:
                         self._read_window()
@@ -141,13 +141,13 @@ class Trainer:
 
     def _step(self, update: feed.Update) -> StepResult:
         progress, step, every = self.progress, self.setup.step, self.options.time_phases_every
-        if not every or (progress.step + 1) % every or self._setting_up:
-            return step(update.passes, progress.step, self._rate)
+        if not every or (progress.step + 1) % every or self._setting_up or not update.passes:
+            return self.crew.step(update, progress.step, self._rate)
         if self._phase_timer is None or self._phase_timer.step is not step:
             self._phase_timer = PhaseTimer(step)
         tf.test.experimental.sync_devices()
         results: list[StepResult] = []
-        whole_s = seconds_taken(lambda: results.append(step(update.passes, progress.step, self._rate)))
+        whole_s = seconds_taken(lambda: results.append(self.crew.step(update, progress.step, self._rate)))
         seconds = self._phase_timer.phases(update.passes, whole_s)
         runlog.append(self.store.folder, "phases", epoch=progress.epoch + 1, step=progress.step + 1, seconds=seconds)
         log.info("Step %d: %s", progress.step + 1, ", ".join(f"{k} {v * 1000:.0f} ms" for k, v in seconds.items()))
@@ -156,9 +156,15 @@ class Trainer:
     def _read_window(self) -> None:
         if not len(self._window):
             return
+        work, others = self.crew.read()
+        self._window.add_others(others)
         steps = self._window.read()
+        steps.input_wait_seconds = max(each.input_wait_seconds for each in work)
         self.progress.tally.add(steps)
-        (self.meter.record_setup if self._setting_up else self.meter.record)(steps)
+        if self._setting_up:
+            self.meter.record_setup(steps)
+        else:
+            self.meter.record(steps, work)
         self._setting_up = False
         self._summaries.write("train", self.progress.step, step_loss=steps.mean_loss)
 
@@ -175,6 +181,7 @@ class Trainer:
 
     def _finish_epoch(self, padding_share: float) -> None:
         progress, started = self.progress, time.perf_counter()
+        self.crew.fetch()
         scores = self._validator.score("dev", "metrics")
         tally, dev = progress.tally, scores.dev
         progress.epoch, progress.tally = progress.epoch + 1, Tally()
@@ -197,8 +204,8 @@ class Trainer:
             input_wait_seconds=tally.input_wait_seconds,
             validation_seconds=time.perf_counter() - started,
             padding_share=padding_share,
-            replicas=self.setup.runtime.replicas,
-            precision=self.setup.precision,
+            replicas=self.crew.replicas,
+            precision=self.crew.precision,
             **self.meter.figures(),
             sets=[
                 {"file": r.file, "role": role, "loss": r.loss, "wer": r.wer, "cer": r.cer} for role, r in scores.sets
@@ -218,12 +225,14 @@ class Trainer:
 
     def _save(self, best: bool = False) -> str:
         setup = self.setup
-        path = self.store.save(
-            *(setup.spec, named_weights(setup.model), setup.step.state),
-            dataclasses.asdict(self.progress),
-            best=best,
-            keep=setup.config.saving.max_to_keep,
-        )
+        self.crew.fetch()
+        with self.crew.undisturbed():
+            path = self.store.save(
+                *(setup.spec, named_weights(setup.model), setup.step.state),
+                dataclasses.asdict(self.progress),
+                best=best,
+                keep=setup.config.saving.max_to_keep,
+            )
         self.store.keep_candidates(self.progress.candidate_epochs)
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         return str(path)

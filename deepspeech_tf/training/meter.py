@@ -4,6 +4,7 @@ It is fed sums that the loop has already read, and so never waits for the device
 """
 
 import time
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -11,23 +12,24 @@ from tqdm import tqdm
 
 from deepspeech_tf import console, machine
 from deepspeech_tf.console import duration, log
-from deepspeech_tf.doctor.gpu_meter import GpuMeter, GpuSample
+from deepspeech_tf.doctor.gpu_meter import GpuSample
 from deepspeech_tf.training import hints
+from deepspeech_tf.training.crew import Crew
+from deepspeech_tf.training.gauges import Work
 from deepspeech_tf.training.progress import Tally
-from deepspeech_tf.training.setup import Setup
+from deepspeech_tf.training.roster import Roster
 
 JUDGE_AFTER_S = 10.0  # of steady steps, before projecting the run or giving a hint
 _FORWARD_SHARE = 1 / 3  # of a training step's work: the guess at validation until it has been timed
 
 
 class Meter:
-    def __init__(self, setup: Setup, last_epoch: int) -> None:
-        self._setup = setup
+    def __init__(self, crew: Crew, last_epoch: int) -> None:
+        self._crew, self._setup = crew, crew.setup
         self._last_epoch = last_epoch
-        self._gpu = GpuMeter.open(setup.runtime.gpu_indices[0]) if setup.runtime.on_gpu else None
-        if setup.runtime.on_gpu and not self._gpu:
-            log.warning("NVML does not answer, so the GPU's utilisation cannot be watched.")
         self.steady = Tally()  # every step of this process but those that set up
+        self.roster = Roster()  # of the same steps
+        self.outliers: dict[str, str] = {}  # what has been said of a replica, by its name
         self.hint: str | None = None
         self._epochs_seen = 0
         self._between_epochs_s: float | None = None
@@ -40,6 +42,7 @@ class Meter:
         self._num_batches = num_batches
         self._epoch_audio_s = float(self._setup.clips.seconds.sum())
         self._epoch_steady = Tally()
+        self._epoch_roster = Roster()
         self._setup_seconds = 0.0
         self._gpu_samples: list[GpuSample] = []
         if console.bars_shown():
@@ -50,11 +53,12 @@ class Meter:
         self._setup_seconds += steps.seconds
         log.info("The first step took %s with its set-up, and is left out of the speeds.", duration(steps.seconds))
 
-    def record(self, steps: Tally) -> None:
+    def record(self, steps: Tally, work: Sequence[Work]) -> None:
         self.steady.add(steps)
         self._epoch_steady.add(steps)
-        if self._gpu and (sample := self._gpu.sample()):
-            self._gpu_samples.append(sample)
+        self.roster.add(work, steps.seconds)
+        self._epoch_roster.add(work, steps.seconds)
+        self._gpu_samples += (sample for each in work for sample in each.gpu)
         tally = self._setup.progress.tally
         status = f"loss {tally.mean_loss:.2f}, {self._speeds()}"
         if self._bar is not None:
@@ -65,6 +69,14 @@ class Meter:
             log.info("%s, batch %d/%d: %s", self._title, tally.batches, self._num_batches, status)
         if self.steady.seconds >= JUDGE_AFTER_S:
             self._judge()
+        if self._epoch_steady.seconds >= JUDGE_AFTER_S:
+            self.name_outliers(self._epoch_roster)
+
+    def name_outliers(self, roster: Roster) -> None:
+        for name, complaint in roster.outliers():
+            if name not in self.outliers:
+                self.outliers[name] = complaint
+                log.warning("%s", complaint)
 
     def close_bar(self) -> None:
         if self._bar is not None:
@@ -81,6 +93,7 @@ class Meter:
             "peak_memory_bytes": machine.peak_memory_bytes(),
             "gpu_utilisation": hints.mean_utilisation(self._gpu_samples),
             "gpu_memory_bytes": max((each.memory_used_bytes for each in self._gpu_samples), default=None),
+            "workers": self._epoch_roster.figures(),
         }
 
     def end_epoch(self, scores: str, between_epochs_s: float) -> None:
@@ -89,6 +102,10 @@ class Meter:
         self._between_epochs_s = between_epochs_s
         self._last_line = time.monotonic()
         log.info("%s: %s%s", self._title, scores, f" | {self._speeds()}" if self.steady.batches else "")
+        if self._epochs_seen == 1 and len(self.roster) > 1 and self._setup.progress.epoch < self._last_epoch:
+            log.info("%s", self.roster.table())
+        if self.steady.seconds >= JUDGE_AFTER_S:  # epochs may be too short to be judged by themselves
+            self.name_outliers(self.roster)
 
     def _recent(self) -> Tally:
         """This epoch's steps once there are enough, since the first epoch's short clips are untypical."""
@@ -120,14 +137,14 @@ class Meter:
             end = f", until {datetime.now() + timedelta(seconds=left):%Y-%m-%d %H:%M}" if left < 1e9 else ""
             projection = f"At this speed the run needs another {duration(left)}{end}."
             if left > hints.LONG_RUN_S:
-                log.warning("%s %s", projection, hints.long_run_fix(setup.runtime.on_gpu, setup.config))
+                log.warning("%s %s", projection, hints.long_run_fix(self._crew.on_gpu, setup.config))
             else:
                 log.info("%s", projection)
         if self.hint is None and recent.seconds >= JUDGE_AFTER_S / 2:
             readings = hints.take_readings(recent.input_wait_seconds / recent.seconds, self._gpu_samples)
             hint = hints.hint(readings, setup.config)
             filling_cache = (
-                setup.pipeline.cache and self._epochs_seen < 2 * len(setup.config.augmentation.speed_factors) + 1
+                setup.pipeline.cache and self._epochs_seen < 2 * len(setup.pipeline.speed_factors) + 1
             )
             if hint and not (hint.id == "input" and filling_cache):
                 self.hint = str(hint)

@@ -10,12 +10,10 @@ from deepspeech_tf import files, runlog
 from deepspeech_tf.checkpoints import archive
 from deepspeech_tf.checkpoints.store import BEST, CheckpointStore
 from deepspeech_tf.console import count, log
-from deepspeech_tf.decoding.greedy import GreedyDecoder
-from deepspeech_tf.evaluation import Evaluator
 from deepspeech_tf.models.build import load_weights, named_weights
 from deepspeech_tf.scoring import Evaluation
 from deepspeech_tf.training.averaging import average
-from deepspeech_tf.training.setup import Setup
+from deepspeech_tf.training.crew import Crew
 
 
 class Scores(NamedTuple):
@@ -36,11 +34,9 @@ def in_words(result: Evaluation) -> str:
 
 
 class Validator:
-    def __init__(
-        self, setup: Setup, store: CheckpointStore, evaluator: Evaluator, between_clips: Callable[[], None]
-    ) -> None:
-        self._setup, self._store, self._evaluator = setup, store, evaluator
-        self._options, self._progress = setup.config.training, setup.progress
+    def __init__(self, crew: Crew, store: CheckpointStore, between_clips: Callable[[], None]) -> None:
+        self._crew, self._setup, self._store = crew, crew.setup, store
+        self._options, self._progress = crew.setup.config.training, crew.setup.progress
         self._between_clips = between_clips
 
     def check_stored_best(self, save: Callable[[], object]) -> None:
@@ -58,9 +54,8 @@ class Validator:
         progress.dev_set, progress.best_by = dev_set, self._options.best_by
 
     def score(self, *roles: str) -> Scores:
-        decoder, size = GreedyDecoder(self._setup.spec.alphabet), self._options.dev_batch_size
         sets = [
-            (clips.role, self._evaluator.evaluate(clips, size, decoder, self._between_clips))
+            (clips.role, self._crew.evaluate(clips, self._between_clips))
             for clips in self._setup.corpus.with_role(*roles)
         ]
         pooled = {
@@ -87,6 +82,7 @@ class Validator:
             best = self._store.open("best", with_optimizer=True)
             load_weights(self._setup.model, best.model.weights)
             self._setup.step.load(best.optimizer)
+            self._crew.publish()
         return (
             f"The dev loss has not fallen by {self._options.es_min_delta:g} for "
             f"{count(progress.epochs_without_progress, 'epoch')} (--reduce_lr_on_plateau), so the rate is now "
@@ -102,9 +98,10 @@ class Validator:
         if len(epochs) < 2:
             log.info("--average_best has only one epoch to go on, so nothing is averaged.")
             return False
-        last = {name: np.array(variable) for name, variable in named_weights(setup.model).items()}
+        last = {name: np.asarray(variable).copy() for name, variable in named_weights(setup.model).items()}
         load_weights(setup.model, weights)
         try:
+            self._crew.publish()  # no step follows, so the others need not get the last weights back
             scores = self.score("dev")
         finally:
             load_weights(setup.model, last)
