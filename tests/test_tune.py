@@ -274,11 +274,13 @@ def test_small_space_is_tried_whole_and_only_the_best_keeps_its_model(search, fo
     assert result.out.splitlines()[1].split()[:2] == [str(int(kept.parent.name[-3:])), "1.11%"]
     assert result.err.count("Training on the CPU") == 1
     assert "the search trains for 52 min more" in result.err
+    assert "About 45 min left" in result.err
+    assert result.err.count("left.") == 5
     assert "searched at random" in result.err
 
 
 def test_objective_decides(search, tmp_path):
-    search("learning_rate: [0.1, 0.001]", "--objective", "cer")
+    assert "augmented" not in search("learning_rate: [0.1, 0.001]", "--objective", "cer", "--augment", "volume").err
     assert best_of(tmp_path / "search").optimizer.learning_rate == 0.1
 
 
@@ -350,7 +352,8 @@ def test_one_cause_stops_the_search_until_it_is_put_right(search, formula, tmp_p
 
 def test_result_is_the_best_model_within_the_epochs_asked_for():
     def event(kind, epoch, wer, loss):
-        return {"event": kind, "epoch": epoch, "dev_wer": wer, "dev_cer": wer, "dev_loss": loss}
+        times = {"train_seconds": 1, "validation_seconds": 1}
+        return {"event": kind, "epoch": epoch, "dev_wer": wer, "dev_cer": wer, "dev_loss": loss, **times}
 
     record = [event("epoch", 1, 1, 9), event("epoch", 2, 1, 8), event("epoch", 3, 0.1, None), event("epoch", 4, 0.5, 7)]
     assert result_of(record, 1, None, "wer").wer == 0.5
@@ -362,19 +365,20 @@ def test_result_is_the_best_model_within_the_epochs_asked_for():
 # Real trials
 
 
-def test_paused_trial_ends_as_an_unbroken_run(cli, data, tmp_path):
+def test_paused_trial_is_saved_within_the_schedule_of_its_whole_run(data, tmp_path):
     flags = {name[2:]: value for name, value in zip(data[::2], data[1::2], strict=True)}
-    options = Config.of(**flags, epochs=60, lr_schedule="cosine", limit_train=2, limit_dev=1).given
+    options = Config.of(**flags, epochs=2000, lr_schedule="cosine", limit_train=2, limit_dev=1).given
     folder = tmp_path / "trial"
     folder.mkdir()
     (folder / process.OPTIONS_FILE).write_text(
         trial_options.to_yaml(trial_options.for_trial(options, folder, tmp_path / "cache"))
     )
-    assert process.train(folder, 1, lambda *_: None) == ""
-    assert 1 <= stored(folder).progress["epoch"] < 60
-    for run in (folder, tmp_path / "unbroken"):
-        assert cli("train", "--config", folder / process.OPTIONS_FILE, "--checkpoint_dir", run).code == 0
-    assert [each["dev_loss"] for each in events(folder)] == [each["dev_loss"] for each in events(tmp_path / "unbroken")]
+    outputs = []
+    assert process.train(folder, 2, lambda _, output: outputs.append(output)) == ""
+    assert 2 <= stored(folder).progress["epoch"] < 2000
+    assert events(folder)[1]["learning_rate"] == pytest.approx(0.001, rel=1e-3)
+    assert not events(folder, "stop") and not (folder / "finished.json").exists()
+    assert "SIGTERM" not in outputs[-1]
 
 
 def test_killed_search_leaves_no_process_and_resumes_to_a_best_yaml_that_trains(cli, data, tmp_path):

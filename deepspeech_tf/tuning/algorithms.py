@@ -110,13 +110,14 @@ def hyperband(space: Space, sweeps: int, seed: int, measure: Measure) -> Iterato
         yield points
 
 
-def hyperband_size(space: Space, sweeps: int, seed: int) -> tuple[int, float]:
-    """The points that it will try, and the whole runs that their training adds up to."""
-    shares: dict[str, float] = {}
+def hyperband_size(space: Space, sweeps: int, seed: int) -> tuple[int, float, int]:
+    """The points that it will try, the whole runs that their training adds up to, and how often it will start one."""
+    asked: list[tuple[str, float]] = []
 
     def note(point: Point, share: float) -> float:
-        shares[str(point)] = share
+        asked.append((str(point), share))
         return 0.0
 
     list(hyperband(space, sweeps, seed, note))
-    return len(shares), math.fsum(shares.values())
+    shares = dict(asked)
+    return len(shares), math.fsum(shares.values()), len(asked)

@@ -26,6 +26,7 @@ class Result:
 
     share: float  # of the run that was asked for; below 1 only in Hyperband
     epochs: int
+    seconds: float  # that those took, without starting up
     wer: float
     cer: float
     loss: float

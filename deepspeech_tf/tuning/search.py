@@ -18,7 +18,7 @@ from deepspeech_tf.manifests.split import with_auto_split
 from deepspeech_tf.tuning import summary, trial_options
 from deepspeech_tf.tuning.ledger import Ledger, require_own_folder
 from deepspeech_tf.tuning.space import Point, Space, check_with_base, read_space
-from deepspeech_tf.tuning.trials import CACHE_NAME, Trials
+from deepspeech_tf.tuning.trials import CACHE_NAME, Budget, Trials
 
 _HYPERBAND_SWEEP = 17  # points
 _HYPERBAND_EPOCHS = 9
@@ -132,7 +132,8 @@ def _whole_runs(ledger: Ledger, space: Space, base: Mapping[str, Any], options: 
     log.info("A %s search of %s%s, in %s.", options.algorithm, count(total, "trial"), whole, ledger.folder)
     if bayesian and total <= algorithms.random_start(space) and not whole:
         log.warning("Its first %d trials are random, so raise --n_trials.", algorithms.random_start(space))
-    trials, seed = Trials(ledger, space, base, options.objective, total), Config.from_checked(base).training.random_seed
+    trials = Trials(ledger, space, base, options.objective, Budget(total, total))
+    seed = Config.from_checked(base).training.random_seed
     history: list[tuple[Point, float | None]] = [(t.point, trials.measure(t.point, 1)) for t in ledger.trials]
     while len(history) < total:
         if (point := algorithms.next_point(space, history, seed, bayesian)) is None:
@@ -146,11 +147,11 @@ def _hyperband(ledger: Ledger, space: Space, base: Mapping[str, Any], options: T
 
     training = Config.from_checked(base).training
     sweeps = max(1, round((options.n_trials or SEARCH_TRIALS) / _HYPERBAND_SWEEP))
-    points, runs = algorithms.hyperband_size(space, sweeps, training.random_seed)
+    points, runs, starts = algorithms.hyperband_size(space, sweeps, training.random_seed)
     log.info(
         "A Hyperband search of %s (it goes by sweeps of %d), for the cost of %.1f whole runs, in %s.",
         *(count(points, "trial"), _HYPERBAND_SWEEP, runs, ledger.folder),
     )
-    trials = Trials(ledger, space, base, options.objective, runs)
+    trials = Trials(ledger, space, base, options.objective, Budget(runs, starts))
     for bracket in algorithms.hyperband(space, sweeps, training.random_seed, trials.measure):
         trials.retire(bracket)

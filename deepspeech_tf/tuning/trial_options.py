@@ -13,6 +13,7 @@ from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO, Option, options_by_name
 from deepspeech_tf.config.yaml_file import FORMAT_VERSION
+from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 
 # Those of one run's folders, which neither another trial nor the final training may write to.
@@ -63,11 +64,14 @@ def for_trial(options: Mapping[str, Any], folder: Path, shared_cache: Path) -> d
 
 def fault(options: Mapping[str, Any]) -> str:
     """Why `train` would refuse these options together, or ""."""
+    log.disabled = True  # the checks also give notices, which are for the trial itself to give
     try:
         config = Config.from_checked(options)
         augment.check(config.augmentation, config.features)
     except UserError as error:
         return str(error)
+    finally:
+        log.disabled = False
     return ""
 
 

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from deepspeech_tf import files
 from deepspeech_tf.config.load import Config
@@ -24,10 +24,14 @@ _CURABLE = re.compile("diverged|memory", re.IGNORECASE)
 _FIGURES = ("dev_wer", "dev_cer", "dev_loss")
 
 
+class Budget(NamedTuple):
+    runs: float  # the whole runs that a search's training adds up to
+    starts: int  # of a trial's process
+
+
 class Trials:
-    def __init__(self, ledger: Ledger, space: Space, base: Mapping[str, Any], objective: str, runs: float) -> None:
-        """`runs` is the number of whole runs that the search's training will add up to."""
-        self._ledger, self._space, self._base, self._objective, self._runs = ledger, space, base, objective, runs
+    def __init__(self, ledger: Ledger, space: Space, base: Mapping[str, Any], objective: str, budget: Budget) -> None:
+        self._ledger, self._space, self._base, self._objective, self._budget = ledger, space, base, objective, budget
         self._entered_before = len(ledger.trials)
         self._causes: list[str] = []
         self._warned: set[str] = set()
@@ -108,18 +112,23 @@ class Trials:
         done = [event for event in events if event["event"] == "epoch"]
         if not self._time_told and len(done) >= min(2, asked):  # the first also fills the cache
             self._time_told = True
-            epoch_s = done[-1]["train_seconds"] + done[-1]["validation_seconds"]
-            left = duration(max(0, epoch_s * (self._runs_left() * epochs - len(done))))
-            log.info("An epoch takes %s. At that pace the search trains for %s more.", duration(epoch_s), left)
+            epoch_s, (runs, starts) = _seconds(done[-1]), self._left()
+            log.info(
+                "An epoch takes %s. At that pace the search trains for %s more, besides starting up %s.",
+                *(duration(epoch_s), duration(max(0, epoch_s * (runs * epochs - len(done)))), count(starts, "time")),
+            )
 
-    def _runs_left(self) -> float:
-        typical = self._runs / max(self._runs, len(self._ledger.trials))
-        return self._runs - sum(max(t.share, typical) if t.failure else t.share for t in self._ledger.trials)
+    def _left(self) -> Budget:
+        trials, (runs, starts) = self._ledger.trials, self._budget
+        runs -= sum(max(t.share, runs / starts) if t.failure else t.share for t in trials)
+        return Budget(max(0, runs), max(0, starts - sum(len(t.results) + bool(t.failure) for t in trials)))
 
     def _time_left(self) -> str:
-        timed = [trial for trial in self._ledger.trials if trial.results and not trial.failure]
-        run_s = sum(trial.seconds for trial in timed) / sum(trial.share for trial in timed)
-        return f" About {duration(run_s * self._runs_left())} left." if self._runs_left() > 0.01 else ""
+        timed, left = [t for t in self._ledger.trials if t.results and not t.failure], self._left()
+        training_s = sum(t.results[-1].seconds for t in timed)
+        run_s = training_s / sum(t.share for t in timed)
+        start_s = max(0, sum(t.seconds for t in timed) - training_s) / sum(len(t.results) for t in timed)
+        return f" About {duration(run_s * left.runs + start_s * left.starts)} left." if left.starts else ""
 
     def _stop_if_hopeless(self, trial: Trial) -> None:
         # Trials that are being tried again do not count, so that running the command again always gets further.
@@ -134,6 +143,10 @@ class Trials:
             )
 
 
+def _seconds(epoch: Mapping[str, Any]) -> float:
+    return epoch["train_seconds"] + epoch["validation_seconds"]
+
+
 def _gist(message: str) -> str:
     """Its first sentence, without the numbers that differ from trial to trial."""
     return re.sub(r"\d[\d.,e+-]*", "0", message.partition("\n")[0].partition(". ")[0])
@@ -144,7 +157,7 @@ def result_of(events: Events, share: float, last_epoch: int | None, objective: s
     epochs = [each for each in events if each["event"] == "epoch" and each["epoch"] <= (last_epoch or math.inf)]
     averages = [each for each in events if each["event"] == "average" and not last_epoch]
     results = [
-        Result(share, len(epochs), *(each[name] for name in _FIGURES))
+        Result(share, len(epochs), sum(map(_seconds, epochs)), *(each[name] for name in _FIGURES))
         for each in epochs + averages
         if all(each.get(name) is not None for name in _FIGURES)
     ]
