@@ -1,269 +1,277 @@
-"""Trains on AN4 with this project and with Coqui STT 1.4, in turn, and compares speed, memory and dev loss.
+"""Trains the same networks on AN4 with this project, PyTorch, stock Keras and Coqui STT 1.4, and compares their speed.
 
-    python benchmarks/train_speed.py AN4_FOLDER --python37 /path/to/python3.7
+    python benchmarks/train_speed.py AN4_FOLDER --python37 /path/to/python3.7 --chart docs/speed.svg
 
-Both whole trainers run on the CPU, in float32, at batch 16, with a feature cache and otherwise at their
-defaults. Both get the same WAV files, in a whole number of batches, since Coqui drops a partial one.
+All run on the CPU and take turns, an epoch each, so that a drift in the machine's speed touches them alike. Ours and
+Coqui are whole trainers with a feature cache. PyTorch and Keras get the batches that ours has just trained on, ready in
+memory. The limit is the networks' products, without padding, at the rate of one large matrix product.
 """
 
 import argparse
+import contextlib
 import json
-import re
+import os
 import shutil
+import signal
+import statistics
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import soundfile
+import peers
+from contenders.turns import REPORT
+from deepspeech_tf import files
+from deepspeech_tf.errors import UserError
+from peers import BATCH_SIZE, ROOT, Clip, as_flags, with_spread
+from speed_chart import NAMES, draw_chart
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
-
-import deepspeech_tf  # noqa: E402
-from deepspeech_tf import files  # noqa: E402
-from deepspeech_tf.errors import UserError  # noqa: E402
-from deepspeech_tf.manifests.csv import write_csv  # noqa: E402
-from deepspeech_tf.manifests.read import read_manifest  # noqa: E402
-from measure import Measured, describe_cpu, describe_python, measure  # noqa: E402
-
-BATCH_SIZE = 16
-SAMPLE_RATE = 16_000
-COQUI_PACKAGES = ("coqui-stt-training==1.4.0", "protobuf<3.21")
-COQUI, OURS = "coqui", "ours"
+FORMAT_VERSION = 2
+PEERS = ("pytorch", "keras", "coqui")
+SLOW_PEERS = ("keras", "coqui")  # they sit out every other round
+FIRST_STEP = "The first step took"
 
 
 @dataclass(frozen=True)
-class Part:
-    n_hidden: int
-    epochs: int
-    batches: int = 0  # 0: the whole training set
-    validate: bool = False
+class Row:
+    title: str
+    flags: str
+    batches: int  # of BATCH_SIZE clips; 0: the whole training set
+    peers: tuple[str, ...] = ("pytorch",)
+    untimed_epochs: int = 1  # which trace the step and fill the cache
 
 
-PARTS = {
-    "512": Part(n_hidden=512, epochs=3),
-    # One of Coqui's steps takes about half a minute at this width, on two cores.
-    "2048": Part(n_hidden=2048, epochs=2, batches=3),
-    "256": Part(n_hidden=256, epochs=10, validate=True),
-    "smoke": Part(n_hidden=16, epochs=2, batches=2, validate=True),
+_BATCH, _MIXED = f"--train_batch_size {BATCH_SIZE}", "--automatic_mixed_precision"
+ROWS = {
+    "512": Row("DeepSpeech 512", f"--n_hidden 512 {_BATCH}", 12, PEERS),
+    "512-bfloat16": Row("DeepSpeech 512, bfloat16", f"--n_hidden 512 {_BATCH} {_MIXED}", 12),
+    "2048": Row("DeepSpeech 2048", f"--n_hidden 2048 {_BATCH}", 2, PEERS),
+    "2048-bfloat16": Row("DeepSpeech 2048, bfloat16", f"--n_hidden 2048 {_BATCH} {_MIXED}", 2),
+    "deepspeech2": Row("DeepSpeech 2", f"--model deepspeech2 {_BATCH}", 1),
+    # Each epoch draws one of a clip's three speeds, so the cache takes several to fill.
+    "small-corpus": Row("small-corpus", "--config small-corpus", 0, untimed_epochs=5),
+    "quartznet5x5": Row("QuartzNet 5x5", f"--model quartznet --blocks 5 --sub_blocks 5 {_BATCH}", 4),
+    "smoke": Row("DeepSpeech 16", f"--n_hidden 16 {_BATCH}", 2, PEERS),
 }
+STARTS = {"the defaults": "", "--config small-corpus": "--config small-corpus"}
 
 
-@dataclass(frozen=True)
-class Clip:
-    path: Path
-    transcript: str
-    duration_s: float
+class Process:
+    """A command whose output goes to a log. Leaving the context ends it."""
 
-
-@dataclass(frozen=True)
-class Run:
-    epoch_seconds: list[float]
-    audio_seconds_per_second: float
-    dev_losses: list[float]
-    wall_seconds: float
-    peak_bytes: int
-    tree_peak_bytes: int
-    process_peak_bytes: int
-    allocated_peak_bytes: int
-
-
-@dataclass(frozen=True)
-class Comparison:
-    part: Part
-    clips: int
-    audio_seconds: float
-    coqui: Run
-    ours: Run
-
-
-def convert_to_wav(manifest: Path, folder: Path) -> list[Clip]:
-    """The clips, shortest first. Coqui batches by file size, which follows duration only in a WAV."""
-    folder.mkdir(parents=True)
-    clips = []
-    for index, sample in enumerate(read_manifest(str(manifest))):
-        samples = sample.read(SAMPLE_RATE).samples
-        path = folder / f"{index}.wav"
-        soundfile.write(path, np.round(samples * 32767).clip(-32768, 32767).astype(np.int16), SAMPLE_RATE)
-        clips.append(Clip(path, sample.transcript, len(samples) / SAMPLE_RATE))
-    return sorted(clips, key=lambda clip: clip.duration_s)
-
-
-def whole_batches(clips: list[Clip], count: int) -> list[Clip]:
-    """`count` of the batches that Coqui forms from sorted clips (0: all), evenly spread from short to long.
-
-    Random clips would make batches with far more padding than those of a real epoch.
-    """
-    available = len(clips) // BATCH_SIZE
-    if not available:
-        raise UserError(f"train.csv holds {len(clips)} clips, fewer than one batch of {BATCH_SIZE}.")
-    count = min(count or available, available)
-    starts = [int((index + 0.5) * available / count) * BATCH_SIZE for index in range(count)]
-    return [clip for start in starts for clip in clips[start : start + BATCH_SIZE]]
-
-
-def write_clips(path: Path, clips: list[Clip]) -> Path:
-    write_csv(path, [(clip.path, clip.transcript) for clip in clips])
-    return path
-
-
-def coqui_epochs(measured: Measured) -> tuple[list[float], list[float]]:
-    """Each epoch's training seconds, without its checkpoint or validation, and its dev loss."""
-    starts = [at for at, line in measured.lines if line.startswith("I Training epoch")]
-    ends = [at for at, line in measured.lines if line.startswith("I Finished training epoch")]
-    losses = [re.match(r"I Finished validating epoch .* - loss: (\S+)", line) for _, line in measured.lines]
-    seconds = [end - start for start, end in zip(starts, ends, strict=False)]
-    return seconds, [float(found[1]) for found in losses if found]
-
-
-def our_epochs(checkpoints: Path, audio_seconds: float) -> tuple[list[float], list[float]]:
-    records = map(json.loads, files.read_text(checkpoints / "metrics.jsonl").splitlines())
-    epochs = [record for record in records if record["event"] == "epoch"]
-    for epoch in epochs:
-        if abs(epoch["audio_seconds"] / audio_seconds - 1) > 0.001 or epoch["precision"] != "float32":
-            raise UserError(f"Expected {audio_seconds:.0f} s of audio in float32, but the epoch was {epoch}.")
-    losses = [epoch["dev_loss"] for epoch in epochs if epoch.get("dev_loss") is not None]
-    return [epoch["train_seconds"] for epoch in epochs], losses
-
-
-def train(trainer: str, command: list[str], flags: dict[str, object], audio_seconds: float, folder: Path) -> Run:
-    checkpoints, log = folder / "checkpoints", folder / "log.txt"
-    checkpoints.mkdir(parents=True)
-    flags = flags | {
-        "checkpoint_dir": checkpoints,
-        "summary_dir": folder / "summaries",
-        "feature_cache": folder / "features",
-    }
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    print(f"Training {trainer} at width {flags['n_hidden']}; its log is {log}", file=sys.stderr)
-    try:
-        measured = measure([*command, *words], log, env={"CUDA_VISIBLE_DEVICES": ""})
-    except subprocess.CalledProcessError as error:
-        raise UserError(f"The trainer failed with exit code {error.returncode}. See {log}.") from None
-    seconds, losses = coqui_epochs(measured) if trainer == COQUI else our_epochs(checkpoints, audio_seconds)
-    if len(seconds) != flags["epochs"]:
-        raise UserError(f"The trainer finished {len(seconds)} of {flags['epochs']} epochs. See {log}.")
-    shutil.rmtree(checkpoints)  # gigabytes at width 2048
-    steady = seconds[1:]  # the first epoch fills the cache and sets up the graph
-    return Run(
-        epoch_seconds=seconds,
-        audio_seconds_per_second=audio_seconds * len(steady) / sum(steady),
-        dev_losses=losses,
-        wall_seconds=measured.wall_seconds,
-        peak_bytes=measured.peak_bytes,
-        tree_peak_bytes=measured.tree_peak_bytes,
-        process_peak_bytes=measured.process_peak_bytes,
-        allocated_peak_bytes=measured.allocated_peak_bytes,
-    )
-
-
-def compare(part: Part, sets: dict[str, list[Clip]], alphabet: Path, coqui_python: str, folder: Path) -> Comparison:
-    clips = whole_batches(sets["train"], part.batches)
-    audio_seconds = sum(clip.duration_s for clip in clips)
-    flags: dict[str, object] = {
-        "train_files": write_clips(folder / "train.csv", clips),
-        "alphabet_config_path": alphabet,
-        "n_hidden": part.n_hidden,
-        "epochs": part.epochs,
-        "train_batch_size": BATCH_SIZE,
-        "show_progressbar": "false",
-    }
-    if part.validate:
-        flags["dev_files"] = write_clips(folder / "dev.csv", sets["dev"])
-        # Coqui reports the mean of batch means, which is the mean per clip only if all batches are equal.
-        flags["dev_batch_size"] = max(n for n in range(1, BATCH_SIZE + 1) if len(sets["dev"]) % n == 0)
-    commands = {
-        COQUI: [coqui_python, "-m", "coqui_stt_training.train", "--skip_batch_test", "true"],
-        OURS: [sys.executable, str(ROOT / "bin" / "train.py"), "--device", "cpu"],
-    }
-    runs = {name: train(name, words, flags, audio_seconds, folder / name) for name, words in commands.items()}
-    return Comparison(part, len(clips), audio_seconds, runs[COQUI], runs[OURS])
-
-
-def install_coqui(python37: str, venv: Path) -> str:
-    python = str(venv / "bin" / "python")
-    for command in (
-        [python37, "-m", "venv", str(venv)],
-        [python, "-m", "pip", "install", "--quiet", "--upgrade", "pip", "setuptools", "wheel"],
-        [python, "-m", "pip", "install", "--quiet", *COQUI_PACKAGES],
-    ):
-        try:
-            subprocess.run(command, stdout=sys.stderr, check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise UserError(f"Coqui STT could not be installed; it needs Python 3.7. {error}") from None
-    return python
-
-
-def describe_setup(coqui_python: str) -> dict[str, str]:
-    try:
-        coqui = describe_python(coqui_python, ("coqui-stt-training", "tensorflow"))
-    except (OSError, subprocess.CalledProcessError):
-        raise UserError(f"{coqui_python} is no Python with Coqui STT. Use --python37 to set one up.") from None
-    ours = describe_python(sys.executable, ("tensorflow", "keras"))
-    return {"CPU": describe_cpu(), "Coqui": coqui, "deepspeech-tf": f"{deepspeech_tf.__version__}, {ours}"}
-
-
-def render(setup: dict[str, str], comparisons: list[Comparison]) -> str:
-    rows = ["| `n_hidden` | Measure | Coqui STT | deepspeech-tf | Ratio |", "|---:|---|---:|---:|---:|"]
-    notes = [f"- {name}: {value}" for name, value in setup.items()]
-    notes.append(f"- float32, batch {BATCH_SIZE}, cached features. Speeds leave out the first epoch.")
-    for comparison in comparisons:
-        part, runs = comparison.part, (comparison.coqui, comparison.ours)
-        measures = {
-            "audio seconds per second": [run.audio_seconds_per_second for run in runs],
-            "peak memory, MiB": [run.peak_bytes / 2**20 for run in runs],
-            "the same without mapped files, MiB": [run.allocated_peak_bytes / 2**20 for run in runs],
-        }
-        if part.validate:
-            measures[f"dev loss per clip after {part.epochs} epochs"] = [run.dev_losses[-1] for run in runs]
-        for name, (coqui, ours) in measures.items():
-            rows.append(f"| {part.n_hidden} | {name} | {coqui:,.1f} | {ours:,.1f} | {ours / coqui:.2f} |")
-        chosen = f"a subset, {part.batches} batches from short to long" if part.batches else "all full batches"
-        notes.append(
-            f"- Width {part.n_hidden}: {part.epochs} epochs of {comparison.clips} clips, "
-            f"{comparison.audio_seconds:,.0f} s of audio ({chosen}), "
-            f"{'with' if part.validate else 'without'} validation."
+    def __init__(self, command: list[str], log: Path) -> None:
+        self._log = log
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **peers.NO_GPU, "PYTHONUNBUFFERED": "1"},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # Coqui has workers
         )
-    return "\n".join([*rows, "", *notes])
+        self._paused = False
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def read_until(self, mark: str) -> str:
+        """The rest of the line that holds `mark`."""
+        with self._log.open("a", encoding="utf-8", buffering=1) as log:
+            for line in self._process.stdout or ():
+                log.write(line)
+                if mark in line:
+                    return line.partition(mark)[2]
+        raise UserError(f"A contender ended early. See {self._log}.")
+
+    def epoch(self) -> dict[str, Any]:
+        if self._paused:
+            print(file=self._process.stdin, flush=True)
+        self._paused = True
+        return json.loads(self.read_until(REPORT))
+
+
+def commands(
+    row: Row, clips: list[Clip], alphabet: Path, pythons: dict[str, str], folder: Path
+) -> dict[str, list[str]]:
+    train_files, scripts = peers.write_clips(folder / "train.csv", clips), ROOT / "benchmarks" / "contenders"
+
+    def trainer_flags(name: str) -> list[str]:
+        state = folder / "state" / name
+        state.mkdir(parents=True)
+        return row.flags.split() + as_flags(
+            train_files=train_files,
+            alphabet_config_path=alphabet,
+            epochs=100,
+            max_to_keep=1,
+            show_progressbar="false",
+            checkpoint_dir=state / "checkpoints",
+            summary_dir=state / "summaries",
+            feature_cache=state / "features",
+        )
+
+    shared = str(folder / "state")
+    return {
+        "ours": [sys.executable, str(scripts / "ours.py"), shared, "--device", "cpu", *trainer_flags("ours")],
+        "pytorch": [pythons.get("pytorch", ""), str(scripts / "pytorch.py"), shared],
+        "keras": [sys.executable, str(scripts / "stock_keras.py"), shared],
+        "coqui": [
+            pythons.get("coqui", ""),
+            str(scripts / "coqui.py"),
+            "--skip_batch_test",
+            "true",
+            *trainer_flags("coqui"),
+        ],
+    }
+
+
+def race(row: Row, contenders: dict[str, list[str]], rounds: int, folder: Path) -> dict[str, Any] | None:
+    """Every timed epoch of each contender. None if this processor has no bfloat16 for a row that needs it."""
+    epochs: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for name, command in contenders.items():
+            print(f"{row.title}: starting {NAMES[name]}, with its log in {folder}", file=sys.stderr)
+            running[name] = stack.enter_context(Process(command, folder / f"{name}.log"))
+            untimed = [running[name].epoch() for _ in range(row.untimed_epochs if name == "ours" else 1)]
+            if name == "ours" and _MIXED in row.flags and untimed[0]["precision"] != "bfloat16":
+                print(f"Skipped {row.title}: this processor has no bfloat16.", file=sys.stderr)
+                return None
+        for number in range(rounds):
+            for name, process in running.items():
+                if name not in SLOW_PEERS or number % 2 == 0:
+                    epoch = process.epoch()
+                    epochs[name].append({"round": number, **epoch})
+                    epochs[name][-1]["audio_seconds"] = epochs["ours"][-1]["audio_seconds"]
+    epochs["limit"] = [
+        {
+            "round": each["round"],
+            "seconds": each["flop"] / each["product_flops"],
+            "audio_seconds": each["audio_seconds"],
+        }
+        for each in epochs["ours"]
+    ]
+    return {
+        "title": row.title,
+        "flags": row.flags,
+        "epochs": epochs,
+        "speeds": {name: [each["audio_seconds"] / each["seconds"] for each in own] for name, own in epochs.items()},
+    }
+
+
+def seconds_to_first_step(flags: str, corpus: Path, folder: Path) -> list[float]:
+    """Of a first and a second run of one command, on the corpus as it is."""
+    where = as_flags(train_files=corpus / "train.csv", alphabet_config_path=corpus / "alphabet.txt")
+    command = [sys.executable, str(ROOT / "bin" / "train.py"), "--device", "cpu", *flags.split(), *where]
+    seconds = []
+    for _ in range(2):
+        started = time.monotonic()
+        with Process([*command, *as_flags(checkpoint_dir=folder / "state")], folder / "start.log") as process:
+            process.read_until(FIRST_STEP)
+            seconds.append(time.monotonic() - started)
+    shutil.rmtree(folder / "state")
+    return seconds
+
+
+def render(results: dict[str, Any]) -> str:
+    speeds = [
+        "| Network | Trainer | Audio seconds per second | Ours, as a multiple | Peak MiB |",
+        "|---|---|---:|---:|---:|",
+    ]
+    inputs = ["| Network | Audio an epoch | Waiting for input | Padding | Large product |", "|---|---:|---:|---:|---:|"]
+    for row in results["rows"].values():
+        ours = row["epochs"]["ours"]
+        for name, epochs in row["epochs"].items():
+            ratios = [epoch["seconds"] / ours[epoch["round"]]["seconds"] for epoch in epochs]
+            cells = (
+                row["title"] if name == "ours" else "",
+                NAMES[name],
+                with_spread(row["speeds"][name]),
+                "" if name == "ours" else with_spread(ratios, ".2f"),
+                "" if name == "limit" else f"{epochs[-1]['peak_bytes'] / 2**20:,.0f}",
+            )
+            speeds.append(f"| {' | '.join(cells)} |")
+        audio_s, padding, flops = (
+            statistics.median(epoch[key] for epoch in ours)
+            for key in ("audio_seconds", "padding_share", "product_flops")
+        )
+        waiting = with_spread([epoch["input_wait_seconds"] / epoch["seconds"] for epoch in ours], ".1%")
+        inputs.append(f"| {row['title']} | {audio_s:,.0f} s | {waiting} | {padding:.1%} | {flops / 1e9:,.0f} GFLOP/s |")
+    notes = [f"- {NAMES.get(name, name)}: {value}" for name, value in results["setup"].items()]
+    notes.append("- Medians, with the lowest and the highest. A multiple compares epochs of the same round.")
+    for name, (first, second) in results["seconds_to_first_step"].items():
+        notes.append(
+            f"- From the command to the end of the first step, with {name}: {first:.1f} s, then {second:.1f} s."
+        )
+    return "\n".join([*speeds, "", *inputs, "", *notes])
 
 
 def run_benchmark(arguments: argparse.Namespace) -> None:
     corpus, work = arguments.corpus.resolve(), arguments.work.resolve()
-    for name in ("train.csv", "dev.csv", "alphabet.txt"):
-        if not (corpus / name).is_file():
-            raise UserError(f"{corpus} has no {name}. Give the folder with AN4's CSVs and alphabet.")
-    coqui_python = arguments.coqui_python or install_coqui(arguments.python37, work / "coqui")
-    setup = describe_setup(coqui_python)
+    if arguments.rounds < 1:
+        raise UserError("--rounds must be 1 or more.")
+    rows = {name: ROWS[name] for name in arguments.rows if name != "start"}
+    wanted = {peer for row in rows.values() for peer in row.peers if peer in arguments.peers}
+    given = {"pytorch": (arguments.torch_python, sys.executable), "coqui": (arguments.coqui_python, arguments.python37)}
+    pythons = {peer: peers.python_with(peer, *given[peer], work) for peer in given if peer in wanted}
     folder = work / time.strftime("train_speed-%Y%m%d-%H%M%S")
-    sets = {name: convert_to_wav(corpus / f"{name}.csv", folder / "wav" / name) for name in ("train", "dev")}
-    comparisons = []
-    for name in dict.fromkeys(arguments.parts):
-        comparisons.append(compare(PARTS[name], sets, corpus / "alphabet.txt", coqui_python, folder / name))
-        # Written after each part, so that a later failure loses nothing.
-        record = {"version": 1, "setup": setup, "parts": [asdict(done) for done in comparisons]}
-        files.write_text(folder / "results.json", json.dumps(record, indent=2) + "\n")
+    path = arguments.results or folder / "results.json"
+    results: dict[str, Any] = {"version": FORMAT_VERSION, "setup": {}, "rows": {}, "seconds_to_first_step": {}}
+    if path.exists():
+        results = json.loads(path.read_text(encoding="utf-8"))
+        if results.get("version") != FORMAT_VERSION:
+            raise UserError(f"{path} was not written by this version of the benchmark. Give --results a new file.")
+    results["setup"] |= peers.describe_setup(pythons)
+    clips = peers.convert_to_wav(corpus, folder / "wav")
+
+    def save() -> None:  # after each row, so that a later failure loses nothing
+        files.write_text(path, json.dumps(results, indent=1) + "\n")
+
+    for name, row in rows.items():
+        (folder / name).mkdir()
+        chosen = peers.whole_batches(clips, row.batches)
+        everyone = commands(row, chosen, corpus / "alphabet.txt", pythons, folder / name)
+        contenders = {each: everyone[each] for each in ("ours", *row.peers) if each in {"ours", *wanted}}
+        try:
+            if result := race(row, contenders, arguments.rounds, folder / name):
+                results["rows"][name] = result
+                save()
+        finally:
+            shutil.rmtree(folder / name / "state")  # gigabytes at width 2048
+    if "start" in arguments.rows:
+        for name, flags in STARTS.items():
+            results["seconds_to_first_step"][name] = seconds_to_first_step(flags, corpus, folder)
+        save()
     shutil.rmtree(folder / "wav")
-    print(render(setup, comparisons))
-    print(f"Every epoch's figures are in {folder / 'results.json'}", file=sys.stderr)
+    print(render(results))
+    if arguments.chart:
+        files.write_text(arguments.chart, draw_chart(list(results["rows"].values()), results["setup"]["CPU"]))
+    print(f"Every epoch's figures are in {path}", file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("corpus", type=Path, help="folder with train.csv, dev.csv and alphabet.txt")
-    peer = parser.add_mutually_exclusive_group(required=True)
-    peer.add_argument("--coqui_python", help="a Python that has " + " and ".join(COQUI_PACKAGES))
-    peer.add_argument("--python37", help="a Python 3.7, with which to install Coqui under --work")
+    peers.add_arguments(parser)
+    parser.add_argument("--torch_python", help="a Python that has PyTorch (default: install it under --work)")
     parser.add_argument(
-        "--parts",
-        nargs="+",
-        choices=PARTS,
-        default=["512", "2048", "256"],
-        help="widths to run (default: all three; 256 compares dev loss), or smoke for a quick trial",
+        "--rows",
+        nargs="*",
+        choices=[*ROWS, "start"],
+        default=[*(name for name in ROWS if name != "smoke"), "start"],
+        help="default: all but smoke, a quick trial. start is the time to the first step",
     )
-    parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work", help="for logs and JSON")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
+    parser.add_argument("--rounds", type=int, default=4, help="timed epochs; Keras and Coqui run half as many")
+    parser.add_argument("--results", type=Path, help="the JSON file. Rows already in it are kept unless run again")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
     try:
         run_benchmark(parser.parse_args())
     except UserError as error:
