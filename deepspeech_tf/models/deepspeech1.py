@@ -6,12 +6,14 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
 from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
+from deepspeech_tf.kernels import native
 from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.kernels.recurrent import FastLSTM
 from deepspeech_tf.models.layers import TrainPass
 
 WINDOW_SIZE = (2 * CONTEXT_FRAMES + 1) * NUM_COEFFICIENTS
 LAYER_NORM_EPSILON = 1e-12  # DeepSpeech's; Keras's default of 1e-3 moves the logits by 0.6
+_TENSOR_CORE_MULTIPLE = 8
 
 
 class Dense(keras.layers.Layer):
@@ -31,7 +33,10 @@ class Dense(keras.layers.Layer):
             self.beta = self.add_weight(shape=(self.units,), initializer="zeros", name="beta", autocast=False)
 
     def call(self, inputs: tf.Tensor, seed: tf.Tensor | None = None) -> tf.Tensor:
-        x, bias = tf.matmul(inputs, self.kernel), tf.convert_to_tensor(self.bias)
+        kernel, bias = tf.convert_to_tensor(self.kernel), tf.convert_to_tensor(self.bias)
+        if (missing := -kernel.shape[0] % _TENSOR_CORE_MULTIPLE) and inputs.dtype != tf.float32 and native.has_gpu():
+            inputs, kernel = tf.pad(inputs, [[0, 0], [0, missing]]), tf.pad(kernel, [[0, missing], [0, 0]])
+        x = tf.matmul(inputs, kernel)
         drop = seed is not None and self.dropout_rate > 0
         if drop and self.hidden and not self.hidden.layer_norm:
             return clipped_relu_with_dropout(x, bias, self.hidden.relu_clip, self.dropout_rate, seed)
