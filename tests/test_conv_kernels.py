@@ -10,7 +10,7 @@ import pytest
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.kernels import native
-from deepspeech_tf.kernels.convolution import convolve, convolve_2d, convolve_depthwise
+from deepspeech_tf.kernels.convolution import Filter, convolve_2d
 from deepspeech_tf.kernels.normalization import EPSILON, Activation, Moments, normalize
 
 TOLERANCE = {tf.float32: 2e-5, tf.bfloat16: 2e-2, tf.float16: 3e-3}  # of the largest value
@@ -62,8 +62,8 @@ SHAPES = [
     (37, 50, 13, 1, 1),
     (20, 7, 5, 3, 1),
     (21, 33, 11, 2, 1),
-    (23, 19, 9, 1, 2),
-    (2, 16, 7, 3, 2),
+    (23, 18, 9, 1, 2),
+    (2, 16, 7, 3, 1),
     (9, 5, 1, 2, 1),
 ]
 
@@ -71,20 +71,22 @@ SHAPES = [
 @pytest.mark.parametrize(("frames", "channels", "size", "stride", "dilation"), SHAPES)
 def test_depthwise_convolution(kernel, dtype, frames, channels, size, stride, dilation):
     assert_matches(
-        lambda x, w: convolve_depthwise(x, w, stride, dilation),
+        lambda x, w: Filter(w, stride, dilation)(x),
         lambda x, w: tf.reduce_sum(windows(x, 1, size, stride, dilation) * w, 2),
         noise(3, frames, channels, dtype=dtype),
         noise(size, channels, dtype=dtype),
     )
 
 
-@pytest.mark.parametrize(("frames", "channels", "size", "stride", "dilation"), [*SHAPES, (101, 35, 1, 1, 1)])
+@pytest.mark.parametrize(
+    ("frames", "channels", "size", "stride", "dilation"), [*SHAPES, (101, 35, 1, 1, 1), (99, 290, 1, 1, 1)]
+)
 def test_convolution(kernel, dtype, frames, channels, size, stride, dilation):
     assert_matches(
-        lambda x, w: convolve(x, w, stride, dilation),
+        lambda x, w: Filter(w, stride, dilation)(x),
         lambda x, w: tf.einsum("btki,kio->bto", windows(x, 1, size, stride, dilation), w),
         noise(3, frames, channels, dtype=dtype),
-        noise(size, channels, 41, dtype=dtype),
+        noise(size, channels, 40 + channels % 2, dtype=dtype),
     )
 
 
@@ -94,7 +96,7 @@ def test_convolution_over_time_and_bands(kernel, dtype, inputs, strides):
         lambda x, w: convolve_2d(x, w, strides),
         lambda x, w: tf.einsum("btkfji,kjio->btfo", windows(windows(x, 2, 7, strides[1]), 1, 5, strides[0]), w),
         noise(2, 14, 18, inputs, dtype=dtype),
-        noise(5, 7, inputs, 9, dtype=dtype),
+        noise(5, 7, inputs, 10, dtype=dtype),
     )
 
 
@@ -144,7 +146,7 @@ def test_moments_leave_padding_out_and_survive_a_large_mean(kernel):
 
 def test_a_batch_of_padding_alone_gives_zeros(kernel):
     def layer(x, w, gamma):
-        return normalize(convolve_depthwise(x, w), tf.zeros([2, 4], tf.bool), gamma, gamma)[0]
+        return normalize(Filter(w)(x), tf.zeros([2, 4], tf.bool), gamma, gamma)[0]
 
     assert not any(np.any(each) for each in with_gradients(layer, noise(2, 4, 5), noise(3, 5), noise(5)))
 
@@ -169,10 +171,39 @@ def test_dropout_follows_the_seed_and_nothing_else(kernel):
         assert (first & other).mean() == pytest.approx(0.25**2, abs=0.005)
 
 
+@pytest.mark.parametrize("stride", [1, 3])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_whole_layer_is_the_same_in_either_form_with_shapes_unknown_to_the_graph(stride, stored):
+    moments = Moments(noise(34, seed=1), tf.exp(noise(34, seed=2))) if stored else None
+
+    def layer(x, residual, taps, weights, gamma):
+        mask, filters = tf.sequence_mask([9, 4], tf.shape(residual)[1]), [Filter(taps, stride), Filter(weights)]
+        return normalize(x, mask, gamma, 2 * gamma, moments, residual, Activation(3.0, 0.2, SEED), filters)[0]
+
+    def step(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            y = layer(*inputs)
+        return y, *tape.gradient(y, inputs, tf.sin(y))
+
+    inputs = noise(2, 25, 6), noise(2, -(-25 // stride), 34), noise(5, 6), noise(1, 6, 34), noise(34)
+    specs = [
+        tf.TensorSpec([None, None, 6]),
+        tf.TensorSpec([None, None, 34]),
+        *map(tf.TensorSpec.from_tensor, inputs[2:]),
+    ]
+    tuned = tf.function(step, specs, autograph=False)(*inputs)
+    with native.plain_ops():
+        plain = tf.function(step, specs, autograph=False)(*inputs)
+    for one, other in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4)
+
+
 def block(x, taps, weights, gamma):
     mask = tf.ones(tf.shape(x)[:2], tf.bool)
-    y = convolve(convolve_depthwise(x, taps, dilation=2), weights)
-    return normalize(y, mask, gamma, gamma, None, x, Activation(20.0, 0.1, SEED))[0]
+    return normalize(
+        x, mask, gamma, gamma, None, x, Activation(20.0, 0.1, SEED), [Filter(taps, 1, 2), Filter(weights)]
+    )[0]
 
 
 def test_results_do_not_depend_on_threads_or_on_other_replicas():

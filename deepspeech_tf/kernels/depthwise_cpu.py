@@ -1,7 +1,6 @@
 """The depthwise convolution on a CPU. It and both its gradients are one kernel, which slides taps along a signal."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from deepspeech_tf.backend import tf
 from deepspeech_tf.kernels import native, simd
 from deepspeech_tf.kernels.simd import LANES, load, store
+from deepspeech_tf.kernels.stages import Stage
 
 _BLOCK = 8  # results summed at once, which keeps the multipliers busy
 _TASK_CHANNELS = 32  # a cache line of bfloat16, so that no two threads write the same one
@@ -37,10 +37,11 @@ def _slide_kernel(tasks: Any, signal: Any, taps: Any, out: Any, scratch: Any, la
     padding, spread, step, tap_step = layout
     clips, results, channels = out.shape
     # One vector of channels is copied out at a time: in place, its frames would all fall in the same cache sets.
-    thread = simd.thread_number(tasks)
-    padded, own_taps, sums = scratch[0][thread], scratch[1][thread], scratch[2][thread]
-    if padded.shape[1] != LANES or own_taps.shape[1] != LANES or sums.shape[1] != LANES:
+    own = scratch[simd.thread_number(tasks)]
+    if own.shape[1] != LANES:
         return  # never so, but it lets the compiler drop each load's check for a short row
+    size, sums_end = taps.shape[1], taps.shape[1] + results + _BLOCK
+    own_taps, sums, padded = own[:size], own[size:sums_end], own[sums_end:]
     for t in range(len(padded)):
         store(padded, (t, 0), simd.vector(0.0))
     groups = -(-channels // _TASK_CHANNELS)
@@ -70,7 +71,7 @@ def _slide(signal: np.ndarray, taps: np.ndarray, results: int, dtype: Any, *layo
     out = native.empty((clips, results, channels), dtype)
     threads = min(native.threads(), 1 + out.size * size // _PRODUCTS_PER_THREAD)
     reach = max(padding + frames * spread, (results + _BLOCK) * step + size * tap_step)
-    scratch = tuple(native.empty((threads, rows, LANES), np.float32) for rows in (reach, size, results + _BLOCK))
+    scratch = native.empty((threads, reach + size + results + _BLOCK, LANES), np.float32)
     native.parallel(_slide_kernel, signal, taps, out, scratch, layout, most_threads=threads)
     return out
 
@@ -80,28 +81,24 @@ def _forward(stride: int, dilation: int, x: np.ndarray, kernel: np.ndarray) -> l
     return [_slide(x, kernel[None], -(-x.shape[1] // stride), x.dtype, padding, 1, stride, dilation)]
 
 
-def _input_gradient(stride: int, dilation: int, dy: np.ndarray, kernel: np.ndarray, frames: Any) -> list[np.ndarray]:
-    padding = len(kernel) // 2 * dilation
-    return [_slide(dy, kernel[None, ::-1].copy(), int(frames), dy.dtype, padding, stride, 1, dilation)]
+@simd.compiled
+def _add_clips(parts: Any, total: Any) -> None:
+    for tap in range(len(total)):
+        for c in range(0, total.shape[1], LANES):
+            value = simd.vector(0.0)
+            for clip in range(len(parts)):
+                value += load(parts, (clip, tap, c))
+            store(total, (tap, c), value)
 
 
-def _kernel_gradient(stride: int, dilation: int, size: int, x: np.ndarray, dy: np.ndarray) -> list[np.ndarray]:
-    with np.errstate(all="ignore"):  # the trainer reports a gradient that is not finite
-        return [_slide(x, dy, size, np.float32, size // 2 * dilation, 1, dilation, stride).sum(axis=0)]
+def _backward(stride: int, dilation: int, wants_dx: bool, dy: Any, x: Any, kernel: Any, _: Any) -> list[Any]:
+    padding, dx, d_kernel = len(kernel) // 2 * dilation, None, native.empty(kernel.shape, kernel.dtype)
+    _add_clips(_slide(x, dy, len(kernel), np.float32, padding, 1, dilation, stride), d_kernel)
+    if wants_dx:
+        dx = _slide(dy, kernel[None, ::-1].copy(), x.shape[1], x.dtype, padding, stride, 1, dilation)
+    return [dx, d_kernel]
 
 
-def convolve_depthwise(x: tf.Tensor, kernel: tf.Tensor, stride: int, dilation: int) -> tf.Tensor:
-    def op(function: Callable[..., Any], inputs: list[Any], shape: Any, dtype: Any, *more: int) -> tf.Tensor:
-        bound = functools.partial(function, stride, dilation, *more)
-        return native.call(bound, inputs, [tf.TensorSpec(shape, dtype)])[0]
-
-    @tf.custom_gradient
-    def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            # Two ops, so that the graph drops the one that nobody needs.
-            dx = op(_input_gradient, [dy, kernel, tf.shape(x)[1]], x.shape, x.dtype)
-            return dx, tf.cast(op(_kernel_gradient, [x, dy], kernel.shape, tf.float32, kernel.shape[0]), kernel.dtype)
-
-        return op(_forward, [x, kernel], [x.shape[0], None, kernel.shape[1]], x.dtype), gradient
-
-    return convolve(x, kernel)
+def stage(kernel: tf.Tensor, stride: int, dilation: int) -> Stage:
+    forward, backward = (functools.partial(function, stride, dilation) for function in (_forward, _backward))
+    return Stage(forward, backward, [tf.TensorSpec([None, None, kernel.shape[1]], kernel.dtype)], [kernel])

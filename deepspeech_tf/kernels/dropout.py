@@ -40,7 +40,7 @@ def _philox(draws: np.ndarray, key: np.ndarray, counter: np.ndarray) -> None:
         draws[2 * n], draws[2 * n + 1] = (a & low) | (b << half), (c & low) | (d << half)
 
 
-def _drawn_levels(shape: Sequence[int], key: np.ndarray, counter: np.ndarray) -> np.ndarray:
+def drawn_levels(shape: Sequence[int], key: np.ndarray, counter: np.ndarray) -> np.ndarray:
     size = math.prod(map(int, shape))
     draws = native.empty([-(-size // 8) * 2], np.uint64)
     _philox(draws, key, counter)
@@ -53,7 +53,7 @@ def dropout_levels(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     if native.usable():
         inputs = [shape, *tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)]
         spec = tf.TensorSpec([None] * shape.shape[0], tf.int16)
-        return native.call(lambda *arrays: [_drawn_levels(*arrays)], inputs, [spec])[0]
+        return native.call(lambda *arrays: [drawn_levels(*arrays)], inputs, [spec])[0]
     size = tf.reduce_prod(shape)
     draws = tf.random.stateless_uniform([(size + 1) // 2], seed, minval=None, maxval=None, dtype=tf.int32)
     return tf.reshape(tf.reshape(tf.bitcast(draws, tf.int16), [-1])[:size], shape)
@@ -100,7 +100,7 @@ def _in_one_pass(x: tf.Tensor, bias: tf.Tensor, clip: float, rate: float, seed: 
     ceiling = float((np.float32(clip) * factor).astype(x.dtype.as_numpy_dtype))
 
     def forward(x: np.ndarray, bias: np.ndarray, key: np.ndarray, counter: np.ndarray) -> list[np.ndarray]:
-        levels = _drawn_levels(x.shape, key, counter)
+        levels = drawn_levels(x.shape, key, counter)
         y, settings = native.empty(x.shape, x.dtype), (float(clip), float(threshold(rate)), float(factor))
         native.parallel(_activate, x, bias, levels, y, settings, most_threads=x.size // _VALUES_PER_THREAD)
         return [y]

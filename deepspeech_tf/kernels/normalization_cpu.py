@@ -5,64 +5,44 @@ Sums are taken chunk by chunk and then added in order, so they do not depend on 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.kernels import native, simd
+from deepspeech_tf.kernels import dropout, native, simd
 from deepspeech_tf.kernels.simd import LANES, if_less, load, store
+from deepspeech_tf.kernels.stages import Stage
 
 _CHUNK = 32  # rows; they stay in the first cache
 _VALUES_PER_THREAD = 2**18  # fewer take less time than waking a thread
-_LEVELS = 2**16  # of dropout's random numbers
 
 
-class Settings(NamedTuple):
+class _Settings(NamedTuple):
+    """For the kernels, which want the same types every time."""
+
     epsilon: float
     floor: float  # 0 for a ReLU, else -inf
     ceiling: float
-    dropout_rate: float
+    lowest_kept: float  # of dropout's random int16
+    gain: float  # of what dropout keeps
+    top: float  # the ceiling, as the output holds it
+    residual: bool
     stored_moments: bool
 
-    @property
-    def dropped_levels(self) -> int:
-        return min(round(self.dropout_rate * _LEVELS), _LEVELS - 1)
-
-    @property
-    def gain(self) -> float:
-        return _LEVELS / (_LEVELS - self.dropped_levels)
-
 
 @simd.compiled
-def _draw(key: Any, out: Any) -> None:
-    """SplitMix64, since TensorFlow's generator would take longer than all the rest."""
-    for i in range(len(out)):
-        z = key + np.uint64(i) * np.uint64(0x9E3779B97F4A7C15)
-        z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        out[i] = z ^ (z >> np.uint64(31))
-
-
-def _levels(seed: np.ndarray, rows: int, channels: int) -> np.ndarray:
-    draws = np.empty(-(-rows * channels // 4), np.uint64)
-    _draw(np.random.SeedSequence(seed.astype(np.uint64)).generate_state(1, np.uint64)[0], draws)
-    return draws.view(np.int16)[: rows * channels].reshape(rows, channels)
-
-
-@simd.compiled
-def _measure(tasks: Any, x: Any, inside: Any, counts: Any, sums: Any) -> None:
+def _measure(tasks: Any, x: Any, inside: Any, sums: Any) -> None:
     """Each chunk's mean, and its squared distances from that, which lose no digits to a large mean."""
     while True:
         chunk = simd.take(tasks)
-        if chunk >= len(counts):
+        if chunk >= sums.shape[1]:
             return
         first, last = chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(x))
         count = 0
         for row in range(first, last):
             count += inside[row]
-        counts[chunk, 0] = count
         for c in range(0, x.shape[1], LANES):
             total = squares = simd.vector(0.0)
             for row in range(first, last):
@@ -78,8 +58,30 @@ def _measure(tasks: Any, x: Any, inside: Any, counts: Any, sums: Any) -> None:
 
 
 @simd.compiled
-def _apply(tasks: Any, x: Any, inside: Any, line: Any, residual: Any, levels: Any, limits: Any, y: Any) -> None:
-    floor, ceiling, lowest_kept, gain = limits
+def _combine(inside: Any, sums: Any, mean: Any, variance: Any) -> None:
+    for c in range(0, len(mean), LANES):
+        rows, centre, squares = 0, simd.vector(0.0), simd.vector(0.0)
+        for chunk in range(sums.shape[1]):
+            count = 0
+            for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(inside))):
+                count += inside[row]
+            share, distance = count / max(rows + count, 1), load(sums, (0, chunk, c)) - centre
+            centre += distance * share
+            squares += load(sums, (1, chunk, c)) + distance * distance * (rows * share)
+            rows += count
+        store(mean, (c,), centre)
+        store(variance, (c,), squares * (1 / max(rows, 1)))
+
+
+@simd.compiled
+def _line(settings: _Settings, gamma: Any, beta: Any, mean: Any, variance: Any, line: Any) -> None:
+    for c in range(len(gamma)):
+        line[0, c] = gamma[c] / math.sqrt(variance[c] + settings.epsilon)
+        line[1, c] = beta[c] - mean[c] * line[0, c]
+
+
+@simd.compiled
+def _apply(tasks: Any, x: Any, inside: Any, settings: _Settings, line: Any, residual: Any, levels: Any, y: Any) -> None:
     while True:
         first = simd.take(tasks) * _CHUNK
         if first >= len(x):
@@ -89,26 +91,25 @@ def _apply(tasks: Any, x: Any, inside: Any, line: Any, residual: Any, levels: An
                 value = simd.vector(0.0)
                 if inside[row]:
                     value = load(x, (row, c)) * load(line, (0, c)) + load(line, (1, c))
-                    if len(residual):
+                    if settings.residual:
                         value += load(residual, (row, c))
-                    value = simd.minimum(simd.maximum(value, floor), ceiling)
+                    value = simd.minimum(simd.maximum(value, settings.floor), settings.ceiling)
                     if len(levels):
-                        value *= if_less(load(levels, (row, c)), lowest_kept, 0.0, gain)
+                        value *= if_less(load(levels, (row, c)), settings.lowest_kept, 0.0, settings.gain)
                 store(y, (row, c), value)
 
 
 @simd.inlined
-def _passed(dy: Any, y: Any, at: tuple[int, int], limits: Any) -> Any:
+def _passed(dy: Any, y: Any, at: tuple[int, int], settings: _Settings) -> Any:
     """The gradient before the activation. The output alone tells where it passes."""
-    if not len(y):
+    if settings.floor < 0:
         return load(dy, at)
-    top, gain = limits
     output = load(y, at)
-    return load(dy, at) * if_less(0.0, output, if_less(output, top, gain, 0.0), 0.0)
+    return load(dy, at) * if_less(0.0, output, if_less(output, settings.top, settings.gain, 0.0), 0.0)
 
 
 @simd.compiled
-def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, limits: Any, mean: Any, sums: Any) -> None:
+def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, settings: _Settings, mean: Any, sums: Any) -> None:
     while True:
         chunk = simd.take(tasks)
         if chunk >= sums.shape[1]:
@@ -118,7 +119,7 @@ def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, limits: Any,
             centre = load(mean, (c,))
             for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(x))):
                 if inside[row]:
-                    passed = _passed(dy, y, (row, c), limits)
+                    passed = _passed(dy, y, (row, c), settings)
                     total += passed
                     products += passed * (load(x, (row, c)) - centre)
             store(sums, (0, chunk, c), total)
@@ -126,7 +127,27 @@ def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, limits: Any,
 
 
 @simd.compiled
-def _apply_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, limits: Any, plane: Any, dx: Any, d_sum: Any) -> None:
+def _plane(settings: _Settings, rows: int, sums: Any, gamma: Any, mean: Any, variance: Any, out: Any) -> None:
+    """The factors of dx, which is linear in the passed gradient and in x; then the gradients of gamma and beta."""
+    for c in range(0, len(gamma), LANES):
+        for kind in range(2):
+            total = simd.vector(0.0)
+            for chunk in range(sums.shape[1]):
+                total += load(sums, (kind, chunk, c))
+            store(out, (4 - kind, c), total)
+    share = 0.0 if settings.stored_moments else -1 / max(rows, 1)
+    for c in range(len(gamma)):
+        inverse = 1 / math.sqrt(variance[c] + settings.epsilon)
+        out[3, c] *= inverse
+        out[0, c] = gamma[c] * inverse
+        out[1, c] = share * out[0, c] * out[3, c] * inverse
+        out[2, c] = share * out[0, c] * out[4, c] - out[1, c] * mean[c]
+
+
+@simd.compiled
+def _apply_back(
+    tasks: Any, dy: Any, y: Any, x: Any, inside: Any, settings: _Settings, plane: Any, dx: Any, d_sum: Any
+) -> None:
     while True:
         first = simd.take(tasks) * _CHUNK
         if first >= len(x):
@@ -135,10 +156,10 @@ def _apply_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, limits: Any, p
             for c in range(0, x.shape[1], LANES):
                 passed = value = simd.vector(0.0)
                 if inside[row]:
-                    passed = _passed(dy, y, (row, c), limits)
+                    passed = _passed(dy, y, (row, c), settings)
                     value = passed * load(plane, (0, c)) + load(x, (row, c)) * load(plane, (1, c)) + load(plane, (2, c))
                 store(dx, (row, c), value)
-                if len(d_sum):
+                if settings.residual:
                     store(d_sum, (row, c), passed)
 
 
@@ -154,73 +175,50 @@ def _chunk_sums(x: np.ndarray) -> np.ndarray:
     return np.empty((2, -(-len(x) // _CHUNK), x.shape[1]), np.float32)
 
 
-def _moments(x: np.ndarray, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    means, squares = sums = _chunk_sums(x)
-    counts = np.empty((len(means), 1), np.float32)
-    _run(_measure, x, inside, counts, sums)
-    rows = max(np.count_nonzero(inside), 1)
-    mean = (counts * means).sum(axis=0) / np.float32(rows)
-    return mean, (squares + counts * np.square(means - mean)).sum(axis=0) / np.float32(rows)
+def _forward(settings: _Settings, x: Any, gamma: Any, beta: Any, *others: Any) -> list[np.ndarray]:
+    y, (mask, key, counter, *moments) = native.empty(x.shape, x.dtype), others[settings.residual :]
+    x, inside, line = _rows(x), mask.reshape(-1), np.empty((2, len(gamma)), np.float32)
+    if not settings.stored_moments:
+        sums, moments = _chunk_sums(x), [np.empty_like(gamma), np.empty_like(gamma)]
+        _run(_measure, x, inside, sums)
+        _combine(inside, sums, *moments)
+    _line(settings, gamma, beta, *moments, line)
+    levels = dropout.drawn_levels(x.shape, key, counter) if settings.gain != 1 else np.empty((0, 0), np.int16)
+    _run(_apply, x, inside, settings, line, _rows(others[0]) if settings.residual else x, levels, _rows(y))
+    return [y] if settings.stored_moments else [y, *moments]
 
 
-@np.errstate(all="ignore")  # the trainer reports what is not finite
-def _forward(settings: Settings, x: Any, mask: Any, gamma: Any, beta: Any, *others: Any) -> list[np.ndarray]:
-    others_left, y = list(others), native.empty(x.shape, x.dtype)
-    x, inside = _rows(x), mask.reshape(-1)
-    levels = _levels(others_left.pop(), *x.shape) if settings.dropout_rate else np.empty((0, 0), np.int16)
-    variance, mean = (others_left.pop(), others_left.pop()) if settings.stored_moments else _moments(x, inside)[::-1]
-    residual = _rows(others_left.pop()) if others_left else x[:0]
-    scale = gamma / np.sqrt(variance + np.float32(settings.epsilon))
-    limits = settings.floor, settings.ceiling, float(settings.dropped_levels - _LEVELS // 2), settings.gain
-    _run(_apply, x, inside, np.array([scale, beta - mean * scale]), residual, levels, limits, _rows(y))
-    return [y] if settings.stored_moments else [y, mean, variance]
-
-
-@np.errstate(all="ignore")
-def _backward(settings: Settings, top: float, has_residual: bool, *arrays: Any) -> list[np.ndarray]:
-    dy, x, mask, gamma, mean, variance, *output = arrays
-    results = [native.empty(x.shape, x.dtype) for _ in range(1 + has_residual)]
-    x, inside = _rows(x), mask.reshape(-1)
-    operands = _rows(dy), _rows(output[0]) if output else x[:0], x, inside, (top, settings.gain)
-    sums = _chunk_sums(x)
+def _backward(settings: _Settings, _: bool, dy: Any, x: Any, gamma: Any, *others: Any) -> list[np.ndarray]:
+    mask, _key, _counter, *rest = others[1 + settings.residual :]
+    y, (mean, variance) = (rest[2], rest[:2]) if settings.stored_moments else (rest[0], rest[1:])
+    dx, *d_residual = results = [native.empty(x.shape, x.dtype) for _ in range(1 + settings.residual)]
+    operands = _rows(dy), _rows(y), _rows(x), mask.reshape(-1), settings
+    sums, plane = _chunk_sums(_rows(x)), np.empty((5, len(gamma)), np.float32)
     _run(_measure_back, *operands, mean, sums)
-    d_beta, products = sums.sum(axis=1)
-    inverse = 1 / np.sqrt(variance + np.float32(settings.epsilon))
-    d_gamma, scale = products * inverse, gamma * inverse
-    through_moments = scale * np.float32(0 if settings.stored_moments else -1 / max(np.count_nonzero(inside), 1))
-    slope = through_moments * d_gamma * inverse
-    plane = np.array([scale, slope, through_moments * d_beta - slope * mean])
-    _run(_apply_back, *operands, plane, _rows(results[0]), _rows(results[-1])[: len(x) * has_residual])
-    return [d_gamma, d_beta, *results]
+    _plane(settings, int(np.count_nonzero(mask)), sums, gamma, mean, variance, plane)
+    _run(_apply_back, *operands, plane, _rows(dx), _rows(results[-1]))
+    return [dx, plane[3], plane[4], *d_residual]
 
 
-def normalize(
-    x: tf.Tensor,
+def stage(
+    dtype: tf.DType,
     mask: tf.Tensor,
-    gamma: tf.Tensor,
-    beta: tf.Tensor,
-    moments: Any,
-    residual: Any,
-    seed: Any,
-    settings: Settings,
-) -> list[tf.Tensor]:
-    """The result, the mean and the variance."""
-    like_x, vector = tf.TensorSpec(x.shape, x.dtype), tf.TensorSpec(gamma.shape)
-    top = settings.ceiling * settings.gain
-    top = float(np.float32(top).astype(x.dtype.as_numpy_dtype))  # as the output holds it
-
-    @tf.custom_gradient
-    def run(gamma: tf.Tensor, beta: tf.Tensor, x: tf.Tensor, *added: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-        inputs = [x, mask, gamma, beta, *added, *(moments or ()), *([seed] if settings.dropout_rate else [])]
-        y, *measured = native.call(
-            functools.partial(_forward, settings), inputs, [like_x] if moments else [like_x, vector, vector]
-        )
-
-        def gradient(dy: tf.Tensor, *_: Any) -> list[tf.Tensor]:
-            inputs = [dy, x, mask, gamma, *(moments or measured), *([y] if settings.floor > -math.inf else [])]
-            backward = functools.partial(_backward, settings, top, bool(added))
-            return native.call(backward, inputs, [vector, vector, *[like_x] * (1 + len(added))])
-
-        return [y, *measured], gradient
-
-    return [*run(gamma, beta, x, *([] if residual is None else [residual])), *(moments or ())]
+    weights: Sequence[tf.Tensor],
+    moments: Sequence[tf.Tensor],
+    epsilon: float,
+    activation: tuple[float, float, tf.Tensor | None] | None,
+) -> Stage:
+    """`weights` are gamma, beta and any residual. Without `moments`, they follow the result as outputs."""
+    ceiling, rate, seed = activation or (math.inf, 0.0, None)
+    gain = np.float32(dropout.scale(rate))
+    top = (np.float32(ceiling) * gain).astype(dtype.as_numpy_dtype)
+    numbers = epsilon, 0 if activation else -math.inf, ceiling, dropout.threshold(rate), gain, top
+    settings = _Settings._make([*map(float, numbers), len(weights) == 3, bool(moments)])
+    y, vector = tf.TensorSpec([*mask.shape, weights[0].shape[0]], dtype), tf.TensorSpec(weights[0].shape)
+    return Stage(
+        functools.partial(_forward, settings),
+        functools.partial(_backward, settings),
+        [y] if moments else [y, vector, vector],
+        weights,
+        [mask, *(tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed) if rate else (0, 0)), *moments],
+    )

@@ -23,6 +23,7 @@ _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else
 _MACHINE = platform.machine().lower()
 LANES = 16 if "+avx512f" in _FEATURES else 8  # on Arm, two registers make a vector
 MULTIPLIES_BFLOAT16 = "+avx512bf16" in _FEATURES
+HAS_AMX = "+amx-bf16" in _FEATURES  # Intel's matrix unit, which only TensorFlow's own products use
 PANEL = 2 * LANES  # the columns that `multiply_tile` takes
 TILE_ROWS = 8 if LANES == 16 else 6  # and the rows whose sums then fit in registers
 
@@ -275,13 +276,15 @@ def multiply_tile(
 
     `sums` and `panel` are float32 with PANEL columns. If `left` is bfloat16, the panel holds `bfloat16_pairs` of two
     rows, and `start` and `stop` count pairs. Each step prefetches a vector of the panel, from row `ahead` on.
+    `left` may have any strides if each element is a whole word: a float32, or a pair as a uint32.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         arrays = [context.make_array(kind)(context, builder, values[n]) for n, kind in enumerate(signature.args[:3])]
         row, rows, start, stop, ahead = values[3:]
         sums_at, panel_at = (builder.bitcast(arrays[n].data, _FLOATS.as_pointer()) for n in (0, 2))
-        row_bytes = cgutils.unpack_tuple(builder, arrays[1].strides)[0]
+        row_bytes, step_bytes = cgutils.unpack_tuple(builder, arrays[1].strides)
+        word_step = _I64(1) if left.layout == "C" else builder.ashr(step_bytes, _I64(2))
 
         def vectors_of(at: Any, row: Any) -> list[Any]:
             return [builder.gep(at, [builder.add(builder.add(row, row), _I64(half))]) for half in (0, 1)]
@@ -305,7 +308,8 @@ def multiply_tile(
                 _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
                 weights = [builder.load(at, align=4) for at in vectors_of(panel_at, loop.index)]
                 for n, factors_at in enumerate(factors):
-                    factor = _repeated(builder, builder.load(builder.gep(factors_at, [loop.index]), align=2))
+                    word_at = builder.gep(factors_at, [builder.mul(loop.index, word_step)])
+                    factor = _repeated(builder, builder.load(word_at, align=2))
                     for total, each in zip(totals[2 * n : 2 * n + 2], weights, strict=True):
                         builder.store(multiply_add(builder.load(total), each, factor), total)
             for total, at in zip(totals, homes, strict=True):

@@ -5,7 +5,7 @@ from typing import Any
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
-from deepspeech_tf.kernels.convolution import convolve_2d, convolve_depthwise
+from deepspeech_tf.kernels.convolution import Filter, convolve_2d
 from deepspeech_tf.kernels.dropout import dropout_factors
 from deepspeech_tf.kernels.normalization import Activation
 from deepspeech_tf.kernels.recurrent import FastGRU, FastLSTM
@@ -71,7 +71,7 @@ class Lookahead(keras.layers.Layer):
 
     def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         centred = tf.pad(self.kernel, [[LOOKAHEAD_FRAMES - 1, 0], [0, 0]])
-        y = convolve_depthwise(zero_padding(tf.transpose(x, [1, 0, 2]), lengths), centred)
+        y = Filter(centred)(zero_padding(tf.transpose(x, [1, 0, 2]), lengths))
         return tf.transpose(tf.minimum(tf.nn.relu(y), self._ceiling), [1, 0, 2])
 
 

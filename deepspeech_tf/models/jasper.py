@@ -9,7 +9,7 @@ import numpy as np
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
-from deepspeech_tf.kernels.convolution import convolve, convolve_depthwise
+from deepspeech_tf.kernels.convolution import Filter
 from deepspeech_tf.kernels.normalization import Activation
 from deepspeech_tf.models.layers import Composite, Normalized, Output, TrainPass, pass_for, zero_padding
 
@@ -68,10 +68,10 @@ class Convolution(Normalized):
         self, x: tf.Tensor, inside: tf.Tensor, train_pass: TrainPass | None, residual: tf.Tensor | None = None
     ) -> tf.Tensor:
         if self.depthwise_kernel is None:
-            x = convolve(x, self.cast(self.kernel), *self._steps)
+            filters = [Filter(self.cast(self.kernel), *self._steps)]
         else:
-            x = convolve(convolve_depthwise(x, self.cast(self.depthwise_kernel), *self._steps), self.cast(self.kernel))
-        return self.normalize(x, inside, train_pass, residual, self._activation)
+            filters = [Filter(self.cast(self.depthwise_kernel), *self._steps), Filter(self.cast(self.kernel))]
+        return self.normalize(x, inside, train_pass, residual, self._activation, filters)
 
 
 class Block(Composite):

@@ -1,9 +1,10 @@
 """What the networks share: the state of a training pass, batch norm, and layers made of named parts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.kernels.convolution import Filter
 from deepspeech_tf.kernels.normalization import Activation, Moments, normalize
 
 L = TypeVar("L", bound=keras.layers.Layer)
@@ -76,6 +77,7 @@ class Normalized(keras.layers.Layer):
         train_pass: TrainPass | None,
         residual: tf.Tensor | None = None,
         activation: Activation | None = None,
+        filters: Sequence[Filter] = (),
     ) -> tf.Tensor:
         """x [..., channels], and `inside` [...], which is false on padding."""
         variables = (self.moving_mean.value, self.moving_variance.value)
@@ -83,7 +85,7 @@ class Normalized(keras.layers.Layer):
         if train_pass and activation and activation.dropout_rate:
             activation = activation._replace(seed=train_pass.next_seed())
         gamma, beta = tf.convert_to_tensor(self.gamma), tf.convert_to_tensor(self.beta)
-        y, moments = normalize(x, inside, gamma, beta, stored, residual, activation)
+        y, moments = normalize(x, inside, gamma, beta, stored, residual, activation, filters)
         if train_pass:
             train_pass.statistics += zip(variables, moments, strict=True)
         return y
