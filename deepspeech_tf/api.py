@@ -48,11 +48,12 @@ def load_model(checkpoint_dir: str | Path, *, split_at_pauses: bool = False, **o
 def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
     from deepspeech_tf import runtime
     from deepspeech_tf.memory import out_of_memory_explained
-    from deepspeech_tf.transcription import Transcriber
+    from deepspeech_tf.transcription import Transcriber, transcribing_precision
 
     devices = runtime.start(config.devices, one_device=True)
     spec, weights = load_for_use(config)
     decoder = build_decoder(config.decoding, spec.alphabet)
     log.info("Transcribing with %s.", decoder.description)
+    precision = transcribing_precision(spec, devices)
     with out_of_memory_explained():
-        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses)
+        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision)

@@ -12,7 +12,7 @@ NUM_COEFFICIENTS = 26
 NUM_MEL_CHANNELS = 40
 LOWEST_HZ = 20.0
 CONTEXT_FRAMES = 9  # on each side of the frame that the network reads
-_LOG_FLOOR = 1e-12
+MFCC_FLOOR = 1e-12
 # Added to each band's power in place of dither. It is about the rounding noise of 16-bit audio.
 LOGMEL_FLOOR = 2.0**-24
 LEAST_DEVIATION = 1e-3  # so that normalising does not magnify a constant band's rounding errors
@@ -59,9 +59,14 @@ def mfcc(samples: np.ndarray, options: FeatureOptions) -> np.ndarray:
     return _cepstra(magnitude_spectrogram(samples, options), options)
 
 
+def mfcc_matrices(options: FeatureOptions) -> tuple[np.ndarray, np.ndarray]:
+    """The mel matrix [bins, channels] and the DCT matrix [channels, coefficients]."""
+    return _tables(options.audio_sample_rate, options.window_samples)[2:]
+
+
 def _cepstra(magnitudes: np.ndarray, options: FeatureOptions) -> np.ndarray:
-    _, _, mel, dct = _tables(options.audio_sample_rate, options.window_samples)
-    return (np.log(np.maximum(magnitudes @ mel, _LOG_FLOOR)) @ dct).astype(np.float32)
+    mel, dct = mfcc_matrices(options)
+    return (np.log(np.maximum(magnitudes @ mel, MFCC_FLOOR)) @ dct).astype(np.float32)
 
 
 def fft_size(options: FeatureOptions) -> int:

@@ -9,6 +9,7 @@ _PAUSE_BLOCKS = 20  # 0.4 s
 _MARGIN_BLOCKS = 5  # of a pause, kept on each side
 _QUIET_DB = 30  # below the recent peak
 _PEAK_DECAY_DB = 0.02  # for each block, so that one bang does not silence what follows for long
+LONGEST_S = 60  # of what a model that cannot stream reads at once
 
 
 class Piece(NamedTuple):
@@ -44,9 +45,23 @@ class PauseSplitter:
                 self._held = self._held[-_MARGIN_BLOCKS:]
         return _joined(kept)
 
+    @property
+    def in_pause(self) -> bool:
+        """Whether the last utterance is over."""
+        return self._quiet_blocks >= _PAUSE_BLOCKS
+
     def finish(self) -> list[Piece]:
-        in_pause = self._quiet_blocks >= _PAUSE_BLOCKS
-        return [] if in_pause else _joined([*self._held, Piece(self._position, self._rest)])
+        return [] if self.in_pause else _joined([*self._held, Piece(self._position, self._rest)])
+
+
+def quietest_cut(samples: np.ndarray, rate: int) -> int:
+    """Where to end a part of at most `LONGEST_S`: amid the quietest pause-long stretch of its second half."""
+    size = round(_BLOCK_S * rate)
+    blocks = LONGEST_S * rate // size
+    first = blocks // 2
+    power = samples[first * size : blocks * size].reshape(-1, size).var(axis=1)
+    quietest = int(np.convolve(power, np.ones(_PAUSE_BLOCKS), "valid").argmin())
+    return (first + quietest + _PAUSE_BLOCKS // 2) * size
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:

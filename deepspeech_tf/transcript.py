@@ -3,6 +3,7 @@
 import codecs
 import html
 import json
+import math
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,13 +34,15 @@ class Transcript:
     duration_s: float
 
 
-def timed_words(hypothesis: Hypothesis, alphabet: Alphabet, frame_s: float, start_s: float = 0.0) -> list[Word]:
-    """In a script with no spaces, each character counts as a word."""
+def timed_words(
+    hypothesis: Hypothesis, alphabet: Alphabet, frame_s: float, start_s: float = 0.0, end_s: float = math.inf
+) -> list[Word]:
+    """In a script with no spaces, each character counts as a word. The last frame is cut off at `end_s`."""
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")
     words: list[Word] = []
     in_word = False
     for label, frame in zip(hypothesis.labels, hypothesis.frames, strict=True):
-        start, end = round(start_s + frame * frame_s, 3), round(start_s + (frame + 1) * frame_s, 3)
+        start, end = round(start_s + frame * frame_s, 3), round(min(start_s + (frame + 1) * frame_s, end_s), 3)
         for character in utf8.decode(bytes([label + 1])) if alphabet.bytes_mode else alphabet.labels[label]:
             if character.isspace():
                 in_word = False

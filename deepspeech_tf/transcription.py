@@ -1,31 +1,39 @@
 """Audio -> text, a piece at a time. A whole file is a stream too, so any length fits in memory."""
 
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import soxr
-from numpy.lib.stride_tricks import sliding_window_view
 
-from deepspeech_tf import audio, console, features
+from deepspeech_tf import audio, console
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
 from deepspeech_tf.models.build import build_model
-from deepspeech_tf.models.deepspeech1 import WINDOW_SIZE
-from deepspeech_tf.pauses import PauseSplitter, Piece
-from deepspeech_tf.transcript import Transcript, Word, timed_words
+from deepspeech_tf.pauses import LONGEST_S, PauseSplitter, Piece
+from deepspeech_tf.runtime import Runtime
+from deepspeech_tf.transcript import Transcript, Word
+from deepspeech_tf.utterances import Utterance, can_stream, utterance_maker
 
-_LONG_RECORDING_S = 60
+_SPLIT_ADVICE = "Models trained on sentences often do better with --split_at_pauses."
+
+
+def transcribing_precision(spec: ModelSpec, devices: Runtime) -> str:
+    """A streamed state would be rounded after each chunk, so that the text would depend on the chunks."""
+    if not can_stream(spec):
+        return devices.precision_for(spec.model)
+    if devices.options.automatic_mixed_precision or devices.options.precision not in ("", "float32"):
+        flag = "--precision" if devices.options.precision else "--automatic_mixed_precision"
+        log.warning("%s has no effect on transcribing with this model, which streams in float32.", flag)
+    return "float32"
 
 
 class Transcriber:
-    """A loaded model. `deepspeech_tf.api.load_model` makes one."""
+    """A loaded model. `deepspeech_tf.api.load_model` makes one. It uses the first device of `strategy`."""
 
     def __init__(
         self,
@@ -34,44 +42,63 @@ class Transcriber:
         decoder: Decoder,
         strategy: Any,
         split_at_pauses: bool = False,
+        precision: str = "float32",
     ) -> None:
-        with strategy.scope():
-            model = build_model(spec, weights)
-        state = tf.TensorSpec([1, spec.model.n_hidden])
-        advance = tf.function(
-            lambda *inputs: strategy.run(model.stream, inputs),
-            input_signature=[tf.TensorSpec([None, 1, WINDOW_SIZE]), state, state],
-            autograph=False,
-        )
+        device = next(iter(strategy.extended.worker_devices), "/CPU:0")
+        with tf.device(device):
+            model = build_model(spec, weights, precision=precision)
         self.sample_rate = spec.features.audio_sample_rate
-        self._new_utterance = functools.partial(_Utterance, spec, advance, decoder)
+        self.can_stream = can_stream(spec)
+        self._new_utterance = utterance_maker(model, spec, decoder, device)
         self._split_at_pauses = split_at_pauses
-        self._hinted = False
+        self._said: set[str] = set()
 
     def stream(self, sample_rate: int | None = None) -> "Stream":
         """For audio that arrives in chunks at `sample_rate`, by default the model's own."""
-        return Stream(self._new_utterance, sample_rate or self.sample_rate, self.sample_rate, self._split_at_pauses)
+        if not self.can_stream:
+            when = "at pauses" if self._split_at_pauses else "at pauses with split_at_pauses=True,"
+            self._warn_once(f"This model cannot stream, so text comes only {when} or at the end.")
+        return self._stream(sample_rate or self.sample_rate, "The stream")
 
     def transcribe(self, path: str | Path) -> Transcript:
         """A WAV, FLAC, MP3, Vorbis or Opus file of any length, rate and channel count."""
-        stream = self.stream()
+        stream = self._stream(self.sample_rate, str(path))
         blocks = audio.stream_audio(path, self.sample_rate)
         shown = console.progress(blocks, f"Transcribing {path}", unit=f"blocks of {audio.BLOCK_S} s")
         for number, block in enumerate(shown):
-            if number * audio.BLOCK_S > _LONG_RECORDING_S and not (self._split_at_pauses or self._hinted):
-                self._hinted = True
-                log.warning("%s is long. Models trained on sentences often do better with --split_at_pauses.", path)
+            if number * audio.BLOCK_S > LONGEST_S and self.can_stream and not self._split_at_pauses:
+                self._warn_once(f"%s is long. {_SPLIT_ADVICE}", path)
             stream._feed(block)
         return stream.finish()
+
+    def _stream(self, rate: int, name: str) -> "Stream":
+        def on_cut() -> None:
+            self._warn_once(
+                "%s is long, and this model cannot stream, so it is cut at its quietest moments into parts of "
+                f"at most {LONGEST_S} s.{f' {_SPLIT_ADVICE}' * (not self._split_at_pauses)}",
+                name,
+            )
+
+        return Stream(self._new_utterance, rate, self.sample_rate, self._split_at_pauses, on_cut)
+
+    def _warn_once(self, message: str, *values: object) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message, *values)
 
 
 class Stream:
     """Feed it chunks of any size. The final text is that of the same audio as one file."""
 
     def __init__(
-        self, new_utterance: Callable[[int], "_Utterance"], rate: int, model_rate: int, split_at_pauses: bool
+        self,
+        new_utterance: Callable[[int], Utterance],
+        rate: int,
+        model_rate: int,
+        split_at_pauses: bool,
+        on_cut: Callable[[], None],
     ) -> None:
-        self._new_utterance, self._rate = new_utterance, model_rate
+        self._new_utterance, self._rate, self._on_cut = new_utterance, model_rate, on_cut
         self._resampler = soxr.ResampleStream(rate, model_rate, 1) if rate != model_rate else None
         self._splitter = PauseSplitter(model_rate) if split_at_pauses else None
         self._samples_seen = 0
@@ -88,7 +115,7 @@ class Stream:
         self._feed(self._resampler.resample_chunk(samples) if self._resampler else samples)
 
     def partial(self) -> str:
-        """The text so far. It trails the audio by the network's context, 0.2 s by default."""
+        """The text so far. If the model can stream, it trails the audio by the network's context, 0.2 s by default."""
         return self._result.text if self._result else " ".join(filter(None, [*self._texts, self._utterance.text()]))
 
     def finish(self) -> Transcript:
@@ -96,7 +123,7 @@ class Stream:
             if self._resampler:
                 self._feed(self._resampler.resample_chunk(np.zeros(0, np.float32), last=True))
             self._take(self._splitter.finish() if self._splitter else [])
-            self._end_utterance()
+            self._next_utterance(self._samples_seen)
             text = " ".join(filter(None, self._texts))
             self._result = Transcript(text, tuple(self._words), self._samples_seen / self._rate)
         return self._result
@@ -106,56 +133,20 @@ class Stream:
             block = samples[start : start + audio.BLOCK_S * self._rate]
             self._take(self._splitter.feed(block) if self._splitter else [Piece(self._samples_seen, block)])
             self._samples_seen += len(block)
+            if self._splitter and self._splitter.in_pause and self._utterance.end > self._utterance.start:
+                self._next_utterance(self._utterance.end)
 
     def _take(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             if piece.start != self._utterance.end:
-                self._end_utterance()
-                self._utterance = self._new_utterance(piece.start)
+                self._next_utterance(piece.start)
             self._utterance.feed(piece.samples)
+            if (rest := self._utterance.overflow()) is not None:
+                self._on_cut()
+                self._next_utterance(self._utterance.end)
+                self._utterance.feed(rest)
 
-    def _end_utterance(self) -> None:
+    def _next_utterance(self, start: int) -> None:
         self._words += self._utterance.finish()
         self._texts.append(self._utterance.text())
-
-
-class _Utterance:
-    """Unbroken audio from sample `start` on, with the network's and the decoder's state."""
-
-    def __init__(self, spec: ModelSpec, advance: Callable[..., Any], decoder: Decoder, start: int) -> None:
-        self._spec, self._advance, self._decoder = spec, advance, decoder
-        self._start = self.end = start
-        self._search = decoder.start()
-        self._samples = np.zeros(0, np.float32)  # not yet in a frame
-        self._frames_made = 0
-        self._frames = np.zeros((CONTEXT_FRAMES, NUM_COEFFICIENTS), np.float32)  # still needed as context
-        self._state = [tf.zeros([1, spec.model.n_hidden])] * 2
-
-    def feed(self, samples: np.ndarray) -> None:
-        options = self._spec.features
-        self._samples = np.concatenate([self._samples, samples])
-        self.end += len(samples)
-        # The next frame may start beyond what has arrived, if the step is longer than the window.
-        unused = max(0, self.end - self._start - self._frames_made * options.hop_samples)
-        self._samples = self._samples[len(self._samples) - unused :]
-        frames = features.mfcc(self._samples, options)
-        self._frames_made += len(frames)
-        self._run(frames)
-
-    def text(self) -> str:
-        return self._decoder.text(self._search.best())
-
-    def finish(self) -> list[Word]:
-        self._run(np.zeros((CONTEXT_FRAMES, NUM_COEFFICIENTS), np.float32))
-        options = self._spec.features
-        start_s = self._start / options.audio_sample_rate
-        return timed_words(self._search.best(), self._spec.alphabet, options.feature_win_step / 1000, start_s)
-
-    def _run(self, frames: np.ndarray) -> None:
-        self._frames = np.concatenate([self._frames, frames])
-        ready = len(self._frames) - 2 * CONTEXT_FRAMES
-        if ready > 0:
-            windows = sliding_window_view(self._frames.ravel(), WINDOW_SIZE)[::NUM_COEFFICIENTS]
-            logits, *self._state = self._advance(tf.constant(windows[:, None]), *self._state)
-            self._search.feed(logits.numpy()[:, 0])
-            self._frames = self._frames[ready:]
+        self._utterance = self._new_utterance(start)

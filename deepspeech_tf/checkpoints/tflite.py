@@ -143,6 +143,11 @@ def _weights(graph: _Graph, products: list[_Product]) -> dict[str, np.ndarray]:
 def read_tflite(path: Path) -> StoredModel:
     try:
         graph = _Graph(path.read_bytes())
+        if {*graph.names(graph.main.inputs), *graph.names(graph.main.outputs)} >= {"samples", "logits", "stride"}:
+            raise UserError(
+                f"{path} is an export that takes whole clips, and its network cannot be read back. "
+                "Name the checkpoint folder that it came from."
+            )
         if "input_node" not in graph.names(graph.main.inputs):
             raise layout.not_our_network(path, "it is a TFLite model of something else")
         outputs = graph.names(graph.main.outputs)

@@ -1,4 +1,4 @@
-"""`export`: a checkpoint as a streaming .tflite and a SavedModel."""
+"""`export`: a checkpoint as a .tflite and a SavedModel."""
 
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config import schema
@@ -33,7 +33,7 @@ def _export(invocation: Invocation) -> None:
 
 COMMAND = Command(
     "export",
-    "Write a checkpoint as a streaming .tflite and a SavedModel.",
+    "Write a checkpoint as a .tflite and a SavedModel.",
     [
         *(ExportOptions, schema.CheckpointOptions, schema.DecodingOptions),
         *(schema.TextOptions, schema.FeatureOptions, schema.ModelOptions),

@@ -10,7 +10,7 @@ class ExportOptions:
     """Export"""
 
     export_dir: str = option("", "Write a .tflite, a SavedModel and a model card into this folder.", path=True)
-    export_tflite: bool = option(True, "Write the streaming .tflite, for DeepSpeech's and Coqui's clients.")
+    export_tflite: bool = option(True, "Write the .tflite. The old clients load that of DeepSpeech 1 on MFCCs.")
     export_savedmodel: bool = option(True, "Write the SavedModel, for TensorFlow and TensorFlow Serving.")
     export_quantize: bool = option(True, "Store the .tflite's weights as int8. False: float32, 4 times larger.")
     export_zip: bool = option(False, "Also pack the .tflite, the model card and --scorer_path into <export_dir>.zip.")
@@ -20,7 +20,7 @@ class ExportOptions:
     )
     n_steps: int = option(
         16,
-        "Frames that the .tflite takes in one call. More are faster but add delay.",
+        "Frames that the old clients' .tflite takes in one call. More are faster but add delay.",
         minimum=1,
         maximum=512,
     )

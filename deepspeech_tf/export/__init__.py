@@ -1,1 +1,1 @@
-"""Models for deployment: the streaming `.tflite`, the SavedModel and the model card."""
+"""Models for deployment: the `.tflite`, the SavedModel and the model card."""

@@ -9,7 +9,10 @@ import yaml
 from deepspeech_tf import __version__, files
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.models import describe_network
 from deepspeech_tf.console import log
+from deepspeech_tf.export import usage
+from deepspeech_tf.export.plan import Targets
 
 _SEAL = "<!-- Each export rewrites this card, until it is edited. {} -->\n"
 
@@ -30,6 +33,7 @@ def _code(text: str) -> str:
 
 
 def card_text(spec: ModelSpec, options: ExportOptions) -> str:
+    for_clients = usage.suits_old_clients(spec)
     keys = {
         "author": options.export_author_id,
         "model_name": options.export_model_name,
@@ -38,8 +42,8 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
         "license": options.export_license,
         "language": options.export_language,
         "runtime": "tflite" if options.export_tflite else "tensorflow",
-        "min_ds_version": options.export_min_ds_version,
-        "max_ds_version": options.export_max_ds_version,
+        "min_ds_version": options.export_min_ds_version if for_clients else "",
+        "max_ds_version": options.export_max_ds_version if for_clients else "",
         "acoustic_model_url": "",
         "scorer_url": "",
     }
@@ -51,11 +55,19 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
         f"every {features.feature_win_step} ms",
         f"Output: {'UTF-8 bytes' if spec.alphabet.bytes_mode else _code(labels)}",
     ]
+    how_to_run = []
+    if not for_clients:
+        stride, targets = spec.model.output_stride, Targets.of(options)
+        facts[0] = f"Network: {describe_network(spec.model)}"
+        facts.append(f"Features, computed inside the model: {usage.describe_features(spec)}")
+        facts.append(f"Stride: {stride}, so a row of logits every {stride * features.feature_win_step} ms, blank last")
+        path = targets.tflite if options.export_tflite else targets.saved_model
+        how_to_run = [usage.old_clients_notice(spec), usage.example(path.name, options.export_tflite)]
     if options.export_tflite:
         facts.append(f"Weights of the .tflite: {'int8' if options.export_quantize else 'float32'}")
     facts.append(f"Exported by deepspeech-tf {__version__}")
     header = f"---\n{yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)}---"
-    parts = [header, options.export_description, "\n".join(f"- {fact}" for fact in facts)]
+    parts = [header, options.export_description, "\n".join(f"- {fact}" for fact in facts), *how_to_run]
     return _sealed("".join(f"{part}\n\n" for part in parts if part))
 
 

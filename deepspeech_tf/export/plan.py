@@ -1,19 +1,21 @@
-"""Where an export goes, and all that can be known to stop it before any training. No TensorFlow."""
+"""Where an export goes, and all that can be known to stop it before any training."""
 
-import math
 import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from deepspeech_tf import files
-from deepspeech_tf.checkpoints import contract, layout
+from deepspeech_tf.checkpoints import contract
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.tf1_folder import prefixes_in
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.models import describe_network, size_flag
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
+from deepspeech_tf.models.build import weight_sizes
 
 FORMAT_VERSION = 1
 # Each export carries this mark, by which a later one knows what it may replace.
@@ -22,6 +24,7 @@ STAMP = b"%s %d" % (MARK, FORMAT_VERSION)
 SAVED_MODEL_STAMP = Path("assets.extra", "written_by.txt")
 
 _NAME_FLAGS = ("export_file_name", "export_author_id", "export_model_name", "export_model_version")
+_CLIENT_FLAGS = ("n_steps", "export_beam_width", "export_min_ds_version", "export_max_ds_version")
 _LONGEST_NAME_BYTES = 220  # file systems allow 255, and a file is written under a longer name first
 _LARGEST_FLATBUFFER_BYTES = 2**31 - 2**24  # leaves room for the operators
 
@@ -64,11 +67,22 @@ def is_our_export(path: Path) -> bool:
 
 
 def check_export(options: ExportOptions, spec: ModelSpec, scorer_path: str = "") -> None:
-    """Raise `UserError` if this export cannot be written. Nothing is changed on disk."""
+    """Raise `UserError` if this export cannot be written, and say what it will lack. Nothing is changed on disk."""
     if not options.export_dir:
         if options != ExportOptions():
             log.warning("The export flags have no effect without --export_dir.")
         return
+    check_possible(options, spec, scorer_path)
+    if not suits_old_clients(spec):
+        log.warning("%s", old_clients_notice(spec))
+        for flag in _CLIENT_FLAGS:
+            if getattr(options, flag) != getattr(ExportOptions(), flag):
+                log.warning("--%s has no effect, since it is for those clients.", flag)
+        if scorer_path and options.export_zip:
+            log.warning("The scorer is packed, but no export of this model uses it: that takes a decoder of your own.")
+
+
+def check_possible(options: ExportOptions, spec: ModelSpec, scorer_path: str) -> None:
     _check_flags(options)
     targets = Targets.of(options)
     if max(len(path.name.encode(errors="replace")) for path in vars(targets).values()) > _LONGEST_NAME_BYTES:
@@ -76,11 +90,10 @@ def check_export(options: ExportOptions, spec: ModelSpec, scorer_path: str = "")
         raise UserError(f"The export's file names are too long. They are made of {flags}: shorten those.")
     files.require_writable(options.export_dir, "export_dir", folder=True)
     _check_replaceable(options, targets)
-    shapes = layout.weight_shapes(spec.model.n_hidden, spec.alphabet.num_classes, spec.model.layer_norm)
-    num_weights = sum(map(math.prod, shapes.values()))
+    num_weights = sum(weight_sizes(spec).values())
     tflite_bytes = options.export_tflite * num_weights * (1 if options.export_quantize else 4)
     if options.export_tflite:
-        _check_fits_clients(spec, tflite_bytes)
+        _check_fits_tflite(spec, tflite_bytes, options.export_quantize)
     needed = tflite_bytes + options.export_savedmodel * 4 * num_weights
     if options.export_zip:
         needed += tflite_bytes + _checked_scorer_bytes(scorer_path)
@@ -133,13 +146,16 @@ def _check_replaceable(options: ExportOptions, targets: Targets) -> None:
         )
 
 
-def _check_fits_clients(spec: ModelSpec, tflite_bytes: int) -> None:
+def _check_fits_tflite(spec: ModelSpec, tflite_bytes: int, int8: bool) -> None:
     only_saved_model = "pass --export_tflite false for the SavedModel alone"
     if tflite_bytes > _LARGEST_FLATBUFFER_BYTES:
         raise UserError(
-            f"At --n_hidden {spec.model.n_hidden} the .tflite would take {tflite_bytes / 2**30:.1f} GiB, and "
-            f"its format ends at 2. Use int8 weights or a narrower network, or {only_saved_model}."
+            f"The .tflite of {describe_network(spec.model)} would take {tflite_bytes / 2**30:.1f} GiB, and its "
+            f"format ends at 2. Use {'' if int8 else 'int8 weights or '}a lower {size_flag(spec.model)}, "
+            f"or {only_saved_model}."
         )
+    if not suits_old_clients(spec):
+        return
     if spec.alphabet.blank > contract.MAX_LABELS:
         raise UserError(
             f"A .tflite holds at most {contract.MAX_LABELS:,} labels, and {spec.alphabet.origin} has "

@@ -20,9 +20,7 @@ from deepspeech_tf.export.plan import STAMP
 from deepspeech_tf.features import LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
 from deepspeech_tf.models.deepspeech1 import LAYER_NORM_EPSILON
 
-_NO_BIAS = -1
-_INT8_PRODUCT_VERSION = 3  # FULLY_CONNECTED with int8 weights and float activations
-_INT8_DEQUANTIZE_VERSION = 2
+INT8_DEQUANTIZE_VERSION = 2
 
 
 def quantize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +40,7 @@ class _Matrix:
     num_outputs: int
 
 
-class _Network:
+class Network:
     def __init__(self, graph: GraphWriter, spec: ModelSpec, weights: Mapping[str, np.ndarray], int8: bool) -> None:
         self.graph, self.options, self.weights, self.int8 = graph, spec.model, weights, int8
 
@@ -57,35 +55,35 @@ class _Network:
         values = self.graph.constant(name, rounded.T)
         if name == "layer_1/kernel":
             # An int8 product rounds its inputs too. The first MFCC dwarfs the others, which would drown.
-            (values,) = self.graph.apply("DEQUANTIZE", [values], version=_INT8_DEQUANTIZE_VERSION)
+            (values,) = self.graph.apply("DEQUANTIZE", [values], version=INT8_DEQUANTIZE_VERSION)
         return _Matrix(values, self.graph.constant(f"{name}_scales", scales), len(scales))
 
     def add(self, x: int, y: int) -> int:
-        return self.graph.apply("ADD", [x, y], schema.AddOptionsT())[0]
+        return self.graph.binary("ADD", x, y)
 
     def multiply(self, x: int, y: int) -> int:
-        return self.graph.apply("MUL", [x, y], schema.MulOptionsT())[0]
+        return self.graph.binary("MUL", x, y)
 
     def unary(self, operator: str, x: int) -> int:
-        return self.graph.apply(operator, [x])[0]
+        return self.graph.unary(operator, x)
 
     def product(self, x: int, matrix: _Matrix) -> int:
         """[rows, inputs] -> [rows, outputs]. Old runtimes know one scale a matrix, so ours are a MUL."""
-        (y,) = self.graph.apply(
-            "FULLY_CONNECTED",
-            [x, matrix.values, _NO_BIAS],
-            schema.FullyConnectedOptionsT(),
-            shape=[self.graph.shape(x)[0], matrix.num_outputs],
-            version=_INT8_PRODUCT_VERSION if self.graph.is_int8(matrix.values) else 1,
-        )
+        y = self.graph.product(x, matrix.values, matrix.num_outputs)
         return y if matrix.scales is None else self.multiply(y, matrix.scales)
 
     def dense(self, x: int, layer: str) -> int:
         return self.add(self.product(x, self.matrix(f"{layer}/kernel")), self.vector(f"{layer}/bias"))
 
     def hidden(self, x: int, layer: str) -> int:
+        return self.activated(self.dense(x, layer), layer)
+
+    def clipped_relu(self, x: int, layer: str) -> int:
         ceiling = self.graph.constant(f"{layer}/relu_clip", np.float32(self.options.relu_clip))
-        (x,) = self.graph.apply("MINIMUM", [self.unary("RELU", self.dense(x, layer)), ceiling])
+        return self.graph.binary("MINIMUM", self.unary("RELU", x), ceiling)
+
+    def activated(self, x: int, layer: str) -> int:
+        x = self.clipped_relu(x, layer)
         return self.normalized(x, layer) if self.options.layer_norm else x
 
     def normalized(self, x: int, layer: str) -> int:
@@ -101,6 +99,13 @@ class _Network:
         scaled = self.multiply(self.multiply(centred, inverse_deviation), self.vector(f"{layer}/gamma"))
         return self.add(scaled, self.vector(f"{layer}/beta"))
 
+    def lstm_cell(self, gates: int, c: int) -> tuple[int, int]:
+        """The next h and c."""
+        i, f, g, o = self.graph.split(gates, 4, axis=1)
+        i, f, o = (self.unary("LOGISTIC", gate) for gate in (i, f, o))
+        c = self.add(self.multiply(f, c), self.multiply(i, self.unary("TANH", g)))
+        return self.multiply(o, self.unary("TANH", c)), c
+
     def lstm(self, x: int, h: int, c: int) -> tuple[int, int, int]:
         """Unrolled, with one input product for all steps. Returns the outputs, and the last h and c."""
         steps, width = self.graph.shape(x)
@@ -108,10 +113,7 @@ class _Network:
         recurrent = self.matrix("lstm/recurrent_kernel")
         outputs = []
         for frame in self.graph.split(projected, steps, axis=0):
-            i, f, g, o = self.graph.split(self.add(frame, self.product(h, recurrent)), 4, axis=1)
-            i, f, o = (self.unary("LOGISTIC", gate) for gate in (i, f, o))
-            c = self.add(self.multiply(f, c), self.multiply(i, self.unary("TANH", g)))
-            h = self.multiply(o, self.unary("TANH", c))
+            h, c = self.lstm_cell(self.add(frame, self.product(h, recurrent)), c)
             outputs.append(h)
         joined = self.graph.apply("CONCATENATION", outputs, schema.ConcatenationOptionsT(0), shape=[steps, width])
         return joined[0], h, c
@@ -133,7 +135,7 @@ def _add_features(graph: GraphWriter, spec: ModelSpec) -> None:
     graph.output("mfccs", graph.reshape(mfccs, [1, NUM_COEFFICIENTS]))
 
 
-def _add_network(network: _Network, steps: int) -> None:
+def _add_network(network: Network, steps: int) -> None:
     graph = network.graph
     x = graph.input("input_node", [1, steps, contract.WINDOW_FRAMES, NUM_COEFFICIENTS])
     c, h = (graph.input(f"previous_state_{name}", [1, network.options.n_hidden]) for name in "ch")
@@ -159,7 +161,7 @@ def _add_metadata(graph: GraphWriter, spec: ModelSpec, options: ExportOptions) -
         "metadata_language": options.export_language.encode(errors="replace") or b"und",  # undetermined
     }
     values = {name: graph.constant(f"{name}_value", np.array([each], np.int32)) for name, each in numbers.items()}
-    values |= {name: graph.string(f"{name}_value", each) for name, each in strings.items()}
+    values |= {name: graph.strings(f"{name}_value", [each]) for name, each in strings.items()}
     for name, value in values.items():
         graph.output(name, graph.reshape(value, [1]))  # a client runs this one operator to read it
 
@@ -167,6 +169,6 @@ def _add_metadata(graph: GraphWriter, spec: ModelSpec, options: ExportOptions) -
 def build_tflite(spec: ModelSpec, weights: Mapping[str, np.ndarray], options: ExportOptions) -> bytearray:
     graph = GraphWriter()
     _add_features(graph, spec)
-    _add_network(_Network(graph, spec, weights, options.export_quantize), options.n_steps)
+    _add_network(Network(graph, spec, weights, options.export_quantize), options.n_steps)
     _add_metadata(graph, spec, options)
     return graph.finish(STAMP)

@@ -1,6 +1,7 @@
 """Running each exported file, and comparing what it gives with the checkpoint's own result."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ INT8_WARNING = 0.15
 _MFCC_TOLERANCE = 0.05
 _PROBE_FRAMES = 64
 _LOG_FLOOR = -60.0  # well above the point at which a float32 softmax gives 0
+_WITHOUT_TFLITE = "Pass --export_tflite false for the SavedModel alone."
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,21 @@ class Probe:
     """A test sound, and what the checkpoint makes of it."""
 
     samples: np.ndarray
-    mfccs: np.ndarray
+    features: np.ndarray
     logits: np.ndarray
 
 
-def make_probe(model: keras.Model, spec: ModelSpec, n_steps: int) -> Probe:
+def make_probe(model: keras.Model, spec: ModelSpec, n_steps: int = 1) -> Probe:
     """A buzz with a gliding pitch and a syllable's rhythm, over noise, and longer than two calls."""
-    num_samples = features.samples_for(max(_PROBE_FRAMES, 2 * n_steps + 1), spec.features)
+    num_samples = features.samples_for(spec.input_frames(max(_PROBE_FRAMES, 2 * n_steps + 1)), spec.features)
     seconds = np.arange(num_samples) / spec.features.audio_sample_rate
     phase = 2 * np.pi * 140 * seconds + 25 * np.sin(2 * np.pi * seconds)
     buzz = sum(np.sin(k * phase) * (1.1 + np.sin(k + 9 * seconds)) / k for k in range(1, 14))
     noise = np.random.default_rng(0).normal(0, 0.002, num_samples)
     samples = (0.1 * buzz * np.sin(2 * np.pi * 2 * seconds) ** 2 + noise).astype(np.float32)
-    mfccs = features.mfcc(samples, spec.features)
-    logits = model(tf.constant(mfccs[None]), tf.constant([len(mfccs)]))[:, 0].numpy()
-    return Probe(samples, mfccs, logits)
+    values = features.extract(samples, spec.features)
+    logits = model(tf.constant(values[None]), tf.constant([len(values)]))[:, 0].numpy()
+    return Probe(samples, values, logits)
 
 
 def _log_probabilities(logits: np.ndarray) -> np.ndarray:
@@ -52,6 +54,8 @@ def _log_probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 def _compare(kind: str, logits: np.ndarray, probe: Probe, tolerance: float, fix: str) -> float:
+    if logits.shape != probe.logits.shape:
+        raise _mismatch(kind, f"its outputs are {list(logits.shape)}, not {list(probe.logits.shape)}", fix)
     expected = _log_probabilities(probe.logits)
     spread = np.sqrt(expected.var(axis=1).mean())
     error = np.sqrt((_log_probabilities(logits) - expected).var(axis=1).mean())
@@ -102,13 +106,30 @@ def run_tflite(path: Path, samples: np.ndarray, spec: ModelSpec) -> tuple[np.nda
 def check_tflite(path: Path, spec: ModelSpec, probe: Probe, *, n_steps: int, int8: bool) -> float:
     """The difference from the checkpoint, as a share. Raises if rounding cannot explain it."""
     mfccs, probabilities = run_tflite(path, probe.samples, spec)
-    without = "Pass --export_tflite false for the SavedModel alone."
-    if not np.allclose(mfccs, probe.mfccs[::n_steps], rtol=0, atol=_MFCC_TOLERANCE):
-        raise _mismatch(".tflite", "it computes other features than training does", without)
-    logits = np.log(np.maximum(probabilities, np.exp(_LOG_FLOOR)))
+    if not np.allclose(mfccs, probe.features[::n_steps], rtol=0, atol=_MFCC_TOLERANCE):
+        raise _mismatch(".tflite", "it computes other features than training does", _WITHOUT_TFLITE)
+    return _compare_tflite(np.log(np.maximum(probabilities, np.exp(_LOG_FLOOR))), probe, int8)
+
+
+def load_clip_tflite(path: Path) -> Callable[..., dict[str, np.ndarray]]:
+    """The signature of a whole-clip .tflite, on the kernels that its user gets by default."""
+    with warnings.catch_warnings(action="ignore"), native_noise_hidden():
+        return tf.lite.Interpreter(str(path)).get_signature_runner()
+
+
+def check_clip_tflite(path: Path, probe: Probe, *, int8: bool) -> float:
+    """As `check_tflite`. A shorter clip goes first, since the runtime lays its memory out anew for each length."""
+    run = load_clip_tflite(path)
+    with native_noise_hidden():
+        run(samples=probe.samples[: len(probe.samples) // 3])
+        logits = run(samples=probe.samples)["logits"]
+    return _compare_tflite(logits, probe, int8)
+
+
+def _compare_tflite(logits: np.ndarray, probe: Probe, int8: bool) -> float:
     if int8:
         return _compare("int8 .tflite", logits, probe, INT8_TOLERANCE, "Export with --export_quantize false.")
-    return _compare(".tflite", logits, probe, FLOAT_TOLERANCE, without)
+    return _compare(".tflite", logits, probe, FLOAT_TOLERANCE, _WITHOUT_TFLITE)
 
 
 def operations_in(folder: Path) -> set[str]:
@@ -121,5 +142,7 @@ def check_saved_model(folder: Path, probe: Probe) -> float:
     without = "Pass --export_savedmodel false for the .tflite alone."
     if gpu_only := sorted(name for name in operations_in(folder) if name.startswith("Cudnn")):
         raise _mismatch("SavedModel", f"it holds {', '.join(gpu_only)}, which needs a GPU", without)
+    if any("PyFunc" in name for name in operations_in(folder)):
+        raise _mismatch("SavedModel", "it calls Python code, which no other process has", without)
     result = tf.saved_model.load(str(folder)).signatures["serving_default"](samples=tf.constant(probe.samples))
     return _compare("SavedModel", result["logits"].numpy(), probe, FLOAT_TOLERANCE, without)

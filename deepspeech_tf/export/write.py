@@ -14,11 +14,13 @@ from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.export import verify
+from deepspeech_tf.export import usage, verify
 from deepspeech_tf.export.card import write_card
-from deepspeech_tf.export.plan import STAMP, Targets, check_export, is_our_export
+from deepspeech_tf.export.plan import STAMP, Targets, check_possible, is_our_export
 from deepspeech_tf.export.saved_model import write_saved_model
 from deepspeech_tf.export.tflite import build_tflite
+from deepspeech_tf.export.tflite_clip import build_clip_tflite
+from deepspeech_tf.kernels import native
 from deepspeech_tf.models.build import build_model
 
 
@@ -28,7 +30,7 @@ def export_model(
     """Write what `options` ask for, and return the paths. A failure leaves an earlier export as it was."""
     if not options.export_dir:
         raise UserError("Name the folder to export into with --export_dir.")
-    check_export(options, spec, scorer_path)
+    check_possible(options, spec, scorer_path)
     if broken := [name for name, value in weights.items() if not np.isfinite(value).all()]:
         raise UserError(f"{broken[0]} holds NaN or infinity, so there is no usable model to export.")
     targets = Targets.of(options)
@@ -36,7 +38,7 @@ def export_model(
     targets.staging.mkdir(parents=True)
     try:
         # On the CPU, the check has full float32 precision, and takes no memory from a GPU.
-        with tf.device("/CPU:0"):
+        with tf.device("/CPU:0"), native.as_without_gpu(), native.plain_ops():
             staged = _stage(spec, weights, options, targets)
         for target, source in staged.items():
             _put_in_place(source, target)
@@ -52,7 +54,9 @@ def export_model(
     for path in (targets.tflite, targets.saved_model, targets.archive):
         if path not in written and path.exists() and is_our_export(path):
             log.warning("%s is from an earlier export, and was not renewed.", path)
-    if options.export_tflite:
+    if not usage.suits_old_clients(spec):
+        log.info("This runs it:\n%s", usage.example(str(written[0]), options.export_tflite))
+    elif options.export_tflite:
         log.info("The .tflite is for the clients stt and deepspeech-tflite. The plain deepspeech reads only .pb.")
     else:
         log.warning("--export_tflite false gives no .pb, only the SavedModel, which no DeepSpeech client reads.")
@@ -64,15 +68,18 @@ def _stage(
 ) -> dict[Path, Path]:
     """Where each model belongs -> where it lies, written and checked."""
     model = build_model(spec, weights)
-    model.lstm.use_cudnn = False  # the reference too is computed on the CPU
-    probe = verify.make_probe(model, spec, options.n_steps)
+    streaming = usage.suits_old_clients(spec)
+    probe = verify.make_probe(model, spec, options.n_steps if streaming else 1)
     staged = {}
     if options.export_tflite:
         int8 = options.export_quantize
         staged[targets.tflite] = path = targets.staging / "model.tflite"
         with files.atomic_write(path) as file:
-            file.write(build_tflite(spec, weights, options))
-        difference = verify.check_tflite(path, spec, probe, n_steps=options.n_steps, int8=int8)
+            file.write((build_tflite if streaming else build_clip_tflite)(spec, weights, options))
+        if streaming:
+            difference = verify.check_tflite(path, spec, probe, n_steps=options.n_steps, int8=int8)
+        else:
+            difference = verify.check_clip_tflite(path, probe, int8=int8)
         _report(f"{'int8' if int8 else 'float'} .tflite of {path.stat().st_size / 1e6:.1f} MB", difference)
         if difference > verify.INT8_WARNING:
             log.warning("int8 weights change this model more than usual. --export_quantize false keeps it exact.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from deepspeech_tf.backend import keras
+from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DropoutOptions
 from deepspeech_tf.errors import UserError
@@ -61,6 +61,13 @@ def named_weights(model: keras.Model, trainable_only: bool = False) -> dict[str,
 def count_parameters(model: keras.Model) -> int:
     """Without batch norm's running averages, as papers count them."""
     return sum(weight.shape.num_elements() for weight in named_weights(model, trainable_only=True).values())
+
+
+def weight_sizes(spec: ModelSpec, trainable_only: bool = False) -> dict[str, int]:
+    """Of a network that is built in a graph which never runs, so that it takes no memory."""
+    with tf.Graph().as_default():
+        weights = named_weights(build_model(spec), trainable_only)
+    return {name: weight.shape.num_elements() for name, weight in weights.items()}
 
 
 def load_weights(model: keras.Model, weights: Mapping[str, np.ndarray]) -> None:

@@ -1,0 +1,127 @@
+"""Unbroken audio -> words: frame by frame where the model can stream, and else all at once."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from deepspeech_tf import batching, features, pauses
+from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.decoding.base import Decoder
+from deepspeech_tf.features import CONTEXT_FRAMES
+from deepspeech_tf.transcript import Word, timed_words
+
+
+def can_stream(spec: ModelSpec) -> bool:
+    """Normalised features depend on the clip's end, and only DeepSpeech 1 hands its state on."""
+    return spec.model.model == "deepspeech1" and spec.features.feature_normalization == "none"
+
+
+class Utterance(ABC):
+    """The audio from sample `start` to sample `end`, and the decoder's state."""
+
+    def __init__(self, spec: ModelSpec, network: Callable[..., Any], decoder: Decoder, start: int) -> None:
+        self._spec, self._network, self._decoder = spec, network, decoder
+        self.start = self.end = start
+        self._search = decoder.start()
+
+    @abstractmethod
+    def feed(self, samples: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _decode_rest(self) -> None: ...
+
+    def overflow(self) -> np.ndarray | None:
+        """If it has grown too long to hold, it ends at a pause, and gives back the audio after that."""
+        return None
+
+    def text(self) -> str:
+        return self._decoder.text(self._search.best())
+
+    def finish(self) -> list[Word]:
+        self._decode_rest()
+        rate = self._spec.features.audio_sample_rate
+        frame_s = self._spec.features.feature_win_step * self._spec.model.output_stride / 1000
+        return timed_words(self._search.best(), self._spec.alphabet, frame_s, self.start / rate, self.end / rate)
+
+
+class _Streamed(Utterance):
+    def __init__(self, spec: ModelSpec, network: Callable[..., Any], decoder: Decoder, start: int) -> None:
+        super().__init__(spec, network, decoder, start)
+        self._samples = np.zeros(0, np.float32)  # not yet in a frame
+        self._frames_made = 0
+        self._edge = np.zeros((CONTEXT_FRAMES, spec.features.feature_size), np.float32)
+        self._frames = self._edge  # still needed as context
+        self._state = [np.zeros([1, spec.model.n_hidden], np.float32)] * 2
+
+    def feed(self, samples: np.ndarray) -> None:
+        options = self._spec.features
+        self._samples = np.concatenate([self._samples, samples])
+        self.end += len(samples)
+        # The next frame may start beyond what has arrived, if the step is longer than the window.
+        unused = max(0, self.end - self.start - self._frames_made * options.hop_samples)
+        self._samples = self._samples[len(self._samples) - unused :]
+        frames = features.extract(self._samples, options)
+        self._frames_made += len(frames)
+        self._run(frames)
+
+    def _decode_rest(self) -> None:
+        self._run(self._edge)
+
+    def _run(self, frames: np.ndarray) -> None:
+        self._frames = np.concatenate([self._frames, frames])
+        ready, size = len(self._frames) - 2 * CONTEXT_FRAMES, self._frames.shape[1]
+        if ready > 0:
+            windows = sliding_window_view(self._frames.ravel(), (2 * CONTEXT_FRAMES + 1) * size)[::size]
+            logits, *self._state = self._network(windows[:, None], *self._state)
+            self._search.feed(logits.numpy()[:, 0])
+            self._frames = self._frames[ready:]
+
+
+class _Whole(Utterance):
+    def __init__(self, spec: ModelSpec, network: Callable[..., Any], decoder: Decoder, start: int) -> None:
+        super().__init__(spec, network, decoder, start)
+        self._chunks = [np.zeros(0, np.float32)]
+
+    def feed(self, samples: np.ndarray) -> None:
+        self._chunks.append(samples.copy())  # the caller may fill the same array again
+        self.end += len(samples)
+
+    def overflow(self) -> np.ndarray | None:
+        rate = self._spec.features.audio_sample_rate
+        if self.end - self.start <= pauses.LONGEST_S * rate:
+            return None
+        samples = np.concatenate(self._chunks)
+        cut = pauses.quietest_cut(samples, rate)
+        self._chunks, self.end = [samples[:cut]], self.start + cut
+        return samples[cut:]
+
+    def _decode_rest(self) -> None:
+        frames = features.extract(np.concatenate(self._chunks), self._spec.features)
+        if length := len(frames):
+            # Padded as a batch is, since cuDNN tries out its kernels anew for each shape.
+            padded = np.pad(frames, [(0, batching.padded_frames(length) - length), (0, 0)])
+            logits = self._network(padded[None], np.array([length], np.int32))
+            self._search.feed(logits.numpy()[: self._spec.output_frames(length), 0])
+
+
+def utterance_maker(model: keras.Model, spec: ModelSpec, decoder: Decoder, device: str) -> Callable[[int], Utterance]:
+    """What starts an utterance at a given sample. All of them share one traced network."""
+    kind: type[Utterance]
+    if can_stream(spec):
+        state = tf.TensorSpec([1, spec.model.n_hidden])
+        kind, run, signature = _Streamed, model.stream, [tf.TensorSpec([None, 1, model.window_size]), state, state]
+    else:
+        clip = tf.TensorSpec([1, None, spec.features.feature_size])
+        kind, run, signature = _Whole, model, [clip, tf.TensorSpec([1], tf.int32)]
+    traced = tf.function(lambda *inputs: run(*inputs), input_signature=signature, autograph=False)
+
+    def network(*inputs: Any) -> Any:
+        with tf.device(device):
+            return traced(*inputs)
+
+    return functools.partial(kind, spec, network, decoder)
