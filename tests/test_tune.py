@@ -279,6 +279,22 @@ def test_small_space_is_tried_whole_and_only_the_best_keeps_its_model(search, fo
     assert "searched at random" in result.err
 
 
+@pytest.mark.parametrize(
+    ("space", "flags", "complaint"),
+    [
+        (RATES, ("--epochs", 0), "at least one epoch"),
+        (RATES, ("--epochs", 8, "--algorithm", "hyperband"), "needs at least 9"),
+        ("epochs: [9, 18]", ("--algorithm", "hyperband"), "line 1: Hyperband shares out"),
+        (RATES, ("--local_workers", 2), "as one process"),
+        (RATES, ("--augment", "revrb"), "revrb"),
+    ],
+)
+def test_search_that_cannot_work_is_refused(search, formula, space, flags, complaint):
+    result = search(space, *flags)
+    assert (result.code, formula.calls) == (2, [])
+    assert complaint in result.err
+
+
 def test_objective_decides(search, tmp_path):
     assert "augmented" not in search("learning_rate: [0.1, 0.001]", "--objective", "cer", "--augment", "volume").err
     assert best_of(tmp_path / "search").optimizer.learning_rate == 0.1

@@ -31,6 +31,11 @@ def search(given: Mapping[str, Any], options: TuneOptions) -> str:
     config, space = Config.from_checked(given), read_space(options.search_space)
     if not (given.get("checkpoint_dir") or given.get("save_checkpoint_dir")):
         raise UserError("Name a new folder for the search and its trials with --checkpoint_dir.")
+    if config.cluster.wanted:
+        raise UserError(
+            "A search runs each trial as one process, on all of this machine's GPUs. "
+            "Leave out --strategy and --local_workers, and add them when you train with best.yaml."
+        )
     folder, objective = config.save_dir, options.objective or given.get("best_by", "wer")
     files.require_writable(folder, "checkpoint_dir", folder=True)
     base = _base(config, given, space, objective)
@@ -90,7 +95,7 @@ def _base(config: Config, given: Mapping[str, Any], space: Space, objective: str
 
 def _clips_digest(base: Mapping[str, Any], space: Space) -> str:
     """Reads the train and dev files, so that a fault in one shows before any trial."""
-    choices = next((each.values for each in space if each.name == "train_files"), [base.get("train_files")])
+    choices = next((each.values for each in space if each.name == "train_files"), [base.get("train_files", ())])
     config, digest = Config.from_checked(base), hashlib.sha256()
     for train_files in choices:
         data = dataclasses.replace(config.data, train_files=train_files, test_files=(), metrics_files=())

@@ -9,6 +9,7 @@ import yaml
 
 from deepspeech_tf import augment
 from deepspeech_tf.config import schema
+from deepspeech_tf.config.cluster import ClusterOptions
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO, Option, options_by_name
@@ -27,7 +28,7 @@ _AFTER_TRAINING = {
 }
 _YARDSTICK = {"dev_files", "limit_dev", "reverse_dev", "auto_input_dataset", "normalize_text", "best_by"}
 _HOUSEKEEPING = {
-    *options_by_name([schema.GeneralOptions]),
+    *options_by_name([schema.GeneralOptions, ClusterOptions]),
     *("feature_cache", "checkpoint_secs", "max_to_keep", "time_phases_every", "log_placement"),
     *("device", "train_cudnn", "gpus", "inter_op_parallelism_threads", "intra_op_parallelism_threads"),
     *FOLDERS,

@@ -58,7 +58,8 @@ class Trials:
         refusal = trial_options.fault(options)
         log.info("Trial %d%s: %s", trial.number, " goes on" * bool(trial.results), summary.describe(values))
         trial.failure = refusal or self._train(trial, options, share)
-        trial.seconds += time.monotonic() - started
+        # The clock misses what was trained before an interruption.
+        trial.seconds = max([trial.seconds + time.monotonic() - started, *(each.seconds for each in trial.results)])
         ledger.save()
         best = ledger.best(self._objective)
         if best is trial:
