@@ -13,7 +13,7 @@ CHOICES = {"auto": DeviceOptions(), "cudnn": DeviceOptions(train_cudnn=True), "g
 
 
 def choose(monkeypatch, gpu, options):
-    monkeypatch.setattr(startup, "gpu_findings", list)
+    monkeypatch.setattr(startup, "gpu_findings", lambda chosen: [])
     monkeypatch.setattr(startup, "explain_no_gpu", lambda: startup.NoGpu(gpu == "unusable", "Cause. Fix."))
     return runtime.choose_device(options, gpu_listed=gpu == "usable")
 

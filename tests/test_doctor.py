@@ -16,7 +16,7 @@ import pytest
 
 from deepspeech_tf.doctor import child, privacy, render
 from deepspeech_tf.doctor.diagnosis import diagnose
-from deepspeech_tf.doctor.probes import build, trials
+from deepspeech_tf.doctor.probes import all_reduce, build, trials
 from deepspeech_tf.doctor.rules import trials as trial_rules
 from helpers import ROOT, run_script
 from simulated_machine import CRASH, Card, machine  # noqa: F401
@@ -168,9 +168,9 @@ def test_real_tensorflow_lists_and_skips_the_cards_that_the_rules_expect(machine
     result = run_script("doctor", "--json", "--notrials", "--timeout", 60)
     parsed = json.loads(result.out)
     seen = {row["link"]: row["seen"] for row in parsed["chain"]}
-    assert (result.code, parsed["verdict"]) == (0, "gpu")
+    assert (result.code, parsed["verdict"]) == (2, "gpu-unusable")
     assert seen["Devices"] == "CPU:0, GPU:0 (GeForce RTX 3060), GPU:1 (GTX 980 Ti)"
-    assert [finding["id"] for finding in parsed["findings"]][:2] == ["small-card-skipped", "card-too-old"]
+    assert [finding["id"] for finding in parsed["findings"]][:2] == ["card-too-old", "small-card-skipped"]
     assert seen["TensorFlow"].startswith("2.22.")
     assert ("works" if importlib.util.find_spec("tensorflow_io") else "not installed") in seen["tensorflow-io"]
 
@@ -249,10 +249,7 @@ def test_gpu_that_is_listed_but_cannot_work_is_unusable(machine, cli):
     machine.cards(Card(), Card())  # the stand-in for TensorFlow can list them, and no more
     code, verdict, findings = report(cli)
     assert (code, verdict) == (2, "gpu-unusable")
-    assert [(each["id"], each["severity"]) for each in findings] == [
-        ("trial-fails", "error"),
-        ("trial-fails", "warning"),
-    ]
+    assert [(each["id"], each["severity"]) for each in findings] == [("trial-fails", "error")] * 2
 
 
 @pytest.mark.parametrize(
@@ -272,6 +269,34 @@ def test_failed_trial_is_explained_from_its_error_or_log(error, log, name):
     assert finding.id == name and "convolution" in finding.evidence
 
 
+def test_all_reduce_is_tried_and_timed_on_logical_cpus():
+    tried = all_reduce.probe(["CPU:0", "CPU:1", "CPU:2"], patience_s=60)
+    assert (tried.failure, tried.correct, tried.with_nccl) == (None, True, False)
+    assert tried.bytes_per_second == pytest.approx(4 / 3 * all_reduce.SIZE_BYTES / tried.seconds)
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict", "name", "words"),
+    [
+        ({}, "gpu", None, "All-reduce       GPU:0, GPU:1: 32 MiB in 4.0 ms with NCCL, a link of 67.1 Gbit/s"),
+        ({"seconds": 0.2}, "gpu", "all-reduce-slow", "200 ms"),
+        ({"with_nccl": False}, "gpu", "nccl-unused", "without NCCL"),
+        ({"correct": False, "log": "x NCCL WARN No peer"}, "gpu-unusable", "all-reduce-fails", '"No peer"'),
+        ({"failure": child.Failure("summing", "gave no answer", True)}, "gpu-unusable", "all-reduce-hangs", "P2P"),
+        ({"failure": child.Failure("summing", "was killed by SIGBUS")}, "gpu-unusable", "shared-memory-small", "shm"),
+    ],
+)
+def test_all_reduce_decides_the_verdict_on_several_cards(machine, monkeypatch, change, verdict, name, words):
+    machine.cards(Card(), Card())
+    good = {"seconds": 0.004, "correct": True, "with_nccl": True}
+    monkeypatch.setattr(trials, "probe", lambda device, *_: trials.Trials(device, (GOOD,)))
+    monkeypatch.setattr(all_reduce, "probe", lambda devices, *_: all_reduce.AllReduce(tuple(devices), **good | change))
+    diagnosis = diagnose()
+    assert (diagnosis.verdict, [finding.id for finding in diagnosis.findings]) == (verdict, [name] * bool(name))
+    assert words in render.as_text(diagnosis)
+    assert bool(json.loads(render.as_json(diagnosis))["all_reduce"]) == ("failure" not in change)
+
+
 # The meter
 
 SAMPLE = "from deepspeech_tf.doctor.gpu_meter import *; meter = GpuMeter.open(); print(meter and meter.sample())"
@@ -282,6 +307,12 @@ def test_meter_reads_the_card_that_cuda_puts_first(machine):
     assert python(SAMPLE).stdout == (
         "GpuSample(utilisation=0.85, memory_used_bytes=1048576, memory_total_bytes=2097152, throttling=('too hot',))\n"
     )
+
+
+def test_meter_reads_every_card_in_use(machine):
+    machine.cards(Card(utilisation=10), Card(utilisation=20), Card(utilisation=30))
+    code = "print([meter and meter.sample().utilisation for meter in GpuMeter.open_all([2, 0, 3])])"
+    assert python(f"{SAMPLE.partition(';')[0]}; {code}").stdout == "[0.3, 0.1, None]\n"
 
 
 def test_meter_does_without_what_a_card_cannot_say(machine):

@@ -448,7 +448,9 @@ def test_old_card_is_an_error_only_where_training_would_take_it(machine):
     machine.cards(old, Card())
     broken("card-too-old", "3.7", "export CUDA_VISIBLE_DEVICES=GPU-a1a1")
     machine.cards(old, Card(), offered=[1, 0])
-    hindered("card-too-old", "GPU 1 (Tesla K80)")
+    broken("card-too-old", "GPU 1 (Tesla K80)", "--gpus")
+    assert startup.gpu_findings([0]) == []
+    assert [finding.severity for finding in startup.gpu_findings([1])] == ["error"]
 
 
 def test_small_card_is_skipped_only_beside_a_larger_one(machine):
@@ -514,3 +516,44 @@ def test_slow_setting(machine, name, value):
 def test_cpu_quota(machine):
     machine.write("sys/fs/cgroup/cpu.max", "50000 100000\n")
     hindered("cpu-quota", "0.5")
+
+
+# Several cards
+
+
+def test_several_like_cards_raise_no_alarm_and_unlike_ones_do(machine):
+    machine.cards(Card(), Card())
+    machine.write("dev/shm/file")
+    machine.write("sys/class/net/eth0/mtu")
+    machine.env(NCCL_SOCKET_IFNAME="ib,eth")
+    healthy()
+    machine.cards(Card(), Card("GeForce RTX 4090"))
+    hindered("cards-differ", "GPU 1 (GeForce RTX 4090)", "--gpus")
+    assert startup.gpu_findings([1]) == []
+
+
+def test_nccl_matters_only_beside_several_cards(machine):
+    shutil.rmtree(machine.site / "nvidia/nccl")
+    healthy()
+    machine.cards(Card(), Card())
+    hindered("nccl-missing", "libnccl.so.2", "nvidia-nccl-cu12")
+
+
+def test_nccl_is_told_of_an_interface_that_is_not_there(machine):
+    machine.cards(Card(), Card())
+    machine.write("sys/class/net/eth0/mtu")
+    machine.env(NCCL_SOCKET_IFNAME="=eth")
+    hindered("nccl-interface", "There are: eth0")
+
+
+def test_dockers_default_shared_memory(machine, monkeypatch):
+    machine.cards(Card(), Card())
+    machine.in_container()
+    usage = shutil.disk_usage(machine.root)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=64 * 2**20))
+    hindered("shared-memory-small", "64 MiB", "--shm-size=1g")
+
+
+def test_mig_instances_that_cuda_does_not_offer(machine):
+    machine.cards(Card("A100", mig=1, instances=3))
+    hindered("mig-instances-unused", "3 instances")

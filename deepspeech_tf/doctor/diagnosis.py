@@ -10,8 +10,8 @@ from deepspeech_tf.console import log
 from deepspeech_tf.doctor.child import PATIENCE_S
 from deepspeech_tf.doctor.finding import Finding
 from deepspeech_tf.doctor.machine import Machine, examine
-from deepspeech_tf.doctor.probes import framework, trials
-from deepspeech_tf.doctor.rules import cards, chain, software
+from deepspeech_tf.doctor.probes import all_reduce, framework, trials
+from deepspeech_tf.doctor.rules import cards, chain, several, software
 from deepspeech_tf.doctor.rules import trials as trial_rules
 
 Verdict = Literal["gpu", "cpu", "no-gpu", "gpu-unusable", "tensorflow-broken"]
@@ -25,6 +25,7 @@ class Diagnosis:
     machine: Machine
     tensorflow: framework.Framework
     trials: list[trials.Trials]
+    all_reduce: all_reduce.AllReduce | None
 
     @property
     def usable(self) -> bool:
@@ -41,11 +42,14 @@ def diagnose(device: str = "auto", with_trials: bool = True, patience_s: float =
     if device != "cpu" and _has_error(found) and seen.failure and seen.failure.stage == framework.LISTING:
         fault = None  # TensorFlow only met the broken driver that is already named
 
-    tried = []
+    tried, joined = [], None
     if with_trials and not fault and not _has_error(found):
         for index in range(len(seen.gpus)):
             tried.append(trials.probe(f"GPU:{index}", patience_s, _Progress()))
-            found += trial_rules.findings(tried[-1], "warning" if index else "error")
+            found += trial_rules.findings(tried[-1], "error")
+        if len(tried) > 1 and not _has_error(found):
+            joined = all_reduce.probe([each.device for each in tried], patience_s, _Progress())
+            found += several.of_all_reduce(joined, machine.host)
 
     verdict: Verdict
     if device == "cpu":
@@ -58,7 +62,8 @@ def diagnose(device: str = "auto", with_trials: bool = True, patience_s: float =
     else:
         verdict = "gpu" if seen.gpus else "cpu"
     found += filter(None, (fault, software.unsupported_version(machine, seen), software.io_fault(seen)))
-    return Diagnosis("tensorflow-broken" if fault else verdict, chain.worst_first(found), device, machine, seen, tried)
+    verdict = "tensorflow-broken" if fault else verdict
+    return Diagnosis(verdict, chain.worst_first(found), device, machine, seen, tried, joined)
 
 
 def _gpu_findings(machine: Machine, seen: framework.Framework, asked: bool) -> list[Finding]:

@@ -1,5 +1,6 @@
 """Cheap readings of the GPU that trains, taken while it does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,19 +22,24 @@ class GpuMeter:
     @classmethod
     def open(cls, index: int = 0) -> "GpuMeter | None":
         """A meter for CUDA's device `index`, or None if there is none or NVML cannot read it."""
+        return cls.open_all([index])[0]
+
+    @classmethod
+    def open_all(cls, indices: Sequence[int]) -> list["GpuMeter | None"]:
         # NVML ignores CUDA_VISIBLE_DEVICES and orders cards differently, so ask CUDA which card it means.
         # NVML is tried in a child first, so that a crash or a hang there cannot take the training with it.
         cards = cuda.probe().cards
-        if index >= len(cards):
-            return None
-        trial = nvml.probe()
-        if trial.failure or trial.code:
-            return None
+        if not cards or (trial := nvml.probe()).failure or trial.code:
+            return [None] * len(indices)
+        return [cls._of(cards[index].uuid) if index < len(cards) else None for index in indices]
+
+    @classmethod
+    def _of(cls, uuid: str) -> "GpuMeter | None":
         import pynvml
 
         nvml.optional(pynvml.nvmlInit)
         for prefix in ("GPU", "MIG"):
-            handle = nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, f"{prefix}-{cards[index].uuid}")
+            handle = nvml.optional(pynvml.nvmlDeviceGetHandleByUUID, f"{prefix}-{uuid}")
             if handle is not None:
                 return cls(handle)
         return None

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from deepspeech_tf import __version__, console
 from deepspeech_tf.doctor import privacy
 from deepspeech_tf.doctor.diagnosis import Diagnosis
-from deepspeech_tf.doctor.finding import dotted
+from deepspeech_tf.doctor.finding import dotted, size
 from deepspeech_tf.doctor.machine import Machine
 from deepspeech_tf.doctor.probes.framework import Framework
 from deepspeech_tf.doctor.rules import cards, trials
@@ -23,7 +23,7 @@ Row = tuple[str, str]
 
 def summary(diagnosis: Diagnosis) -> str:
     if diagnosis.verdict == "gpu":
-        name = diagnosis.tensorflow.gpus[0]
+        name = " and the ".join(diagnosis.tensorflow.gpus)
         if diagnosis.trials:
             return f"The GPU is usable: training will run on the {name}."
         return f"TensorFlow lists the {name}, and nothing speaks against it. No work was tried on it."
@@ -46,6 +46,10 @@ def rows(diagnosis: Diagnosis) -> list[Row]:
             times += f", first run {console.duration(trial.first_seconds)})"
             kernel = " with cuDNN" if trial.kernel else ""
             found.append((f"Trials on {tried.device}", f"{trial.name}{kernel}: {times}, {trials.agreement(trial)}"))
+    if (joined := diagnosis.all_reduce) and not joined.failure:
+        took = f"{size(joined.size_bytes)} in {joined.seconds * 1e3:.1f} ms{' with NCCL' * joined.with_nccl}"
+        link = f"a link of {joined.bytes_per_second * 8 / 1e9:.1f} Gbit/s"
+        found.append(("All-reduce", f"{', '.join(joined.devices)}: {took}, {link}"))
     return found
 
 
@@ -130,14 +134,17 @@ def as_text(diagnosis: Diagnosis) -> str:
 
 
 def as_json(diagnosis: Diagnosis) -> str:
-    report = {
+    report: dict[str, object] = {
         "version": FORMAT_VERSION,
         "verdict": diagnosis.verdict,
         "summary": summary(diagnosis).replace("the problem above", "the first finding"),
         "findings": [asdict(finding) for finding in diagnosis.findings],
         "chain": [{"link": link, "seen": text} for link, text in rows(diagnosis)],
         "trials": [{"device": each.device, **asdict(trial)} for each in diagnosis.trials for trial in each.done],
+        "all_reduce": None,
     }
+    if (joined := diagnosis.all_reduce) and not joined.failure:
+        report["all_reduce"] = {name: value for name, value in asdict(joined).items() if name not in ("failure", "log")}
     return json.dumps(report, indent=2)
 
 

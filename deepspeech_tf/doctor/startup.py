@@ -1,5 +1,6 @@
 """The doctor's diagnosis for a process that has already asked TensorFlow for its GPUs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deepspeech_tf.doctor.finding import Finding
@@ -22,9 +23,10 @@ def explain_no_gpu() -> NoGpu:
     return NoGpu(machine.gpu_present, finding.cause if finding.id in ("no-gpu", "macos") else str(finding))
 
 
-def gpu_findings() -> list[Finding]:
+def gpu_findings(chosen: Sequence[int] = ()) -> list[Finding]:
     """What is wrong with the GPUs that TensorFlow lists, the worst first. An "error" makes them unusable.
 
+    With `chosen`, TensorFlow's numbers of the cards in use, only those are looked at, and each must work.
     Call it before the first operation on a GPU. Inside a container our own memory looks like another's.
     """
-    return chain.with_gpus_listed(examine())
+    return chain.with_gpus_listed(examine(), chosen)

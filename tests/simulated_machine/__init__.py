@@ -28,6 +28,7 @@ CUDA_LIBRARIES = {
     "cusolver": ["libcusolver.so.11"],
     "cusparse": ["libcusparse.so.12"],
     "cudnn": ["libcudnn.so.9"],
+    "nccl": ["libnccl.so.2"],
 }
 
 _TENSORFLOW = """
@@ -74,6 +75,7 @@ class Card:
     throttle: int = 0x1  # idle
     clock: int = 210
     mig: int = 0
+    instances: int = 0  # of MIG
     code: int = 0  # NVML's answer when asked for the card
     memory_code: int = 0
 

@@ -71,7 +71,9 @@ int nvmlDeviceGetMigMode(long handle, unsigned *now, unsigned *pending) {
     return *now ? 0 : NOT_SUPPORTED;
 }
 int nvmlDeviceGetMaxMigDeviceCount(long handle, unsigned *count) { *count = 7; return 0; }
-int nvmlDeviceGetMigDeviceHandleByIndex(long handle, unsigned slot, long *instance) { return NOT_FOUND; }
+int nvmlDeviceGetMigDeviceHandleByIndex(long handle, unsigned slot, long *instance) {
+    return slot < CARD("instances") ? 0 : NOT_FOUND;
+}
 
 struct process { unsigned pid; u64 used; unsigned instances[2]; };
 int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, struct process *list) {

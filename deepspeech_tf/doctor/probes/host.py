@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ VARIABLES = (
     "CUDA_FORCE_PTX_JIT",
     "NVIDIA_VISIBLE_DEVICES",
     "NVIDIA_DRIVER_CAPABILITIES",
+    "NCCL_P2P_DISABLE",
+    "NCCL_SOCKET_IFNAME",
     "TF_MIN_GPU_MULTIPROCESSOR_COUNT",
     "TF_XLA_FLAGS",
     "XLA_FLAGS",
@@ -59,6 +62,8 @@ class Host:
     windows_driver: bool  # Windows has an NVIDIA driver, seen natively or from WSL2
     variables: dict[str, str]
     cpu_quota: float | None  # in cores
+    shared_memory_bytes: int | None = None  # free
+    interfaces: tuple[str, ...] = ()  # of the network
 
     @property
     def wsl(self) -> bool:
@@ -106,7 +111,16 @@ def probe() -> Host:
         windows_driver=any(map(os.path.exists, windows_drivers)),
         variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
         cpu_quota=_cpu_quota(),
+        shared_memory_bytes=_shared_memory_bytes(),
+        interfaces=tuple(sorted(path.name for path in system_path("/sys/class/net").glob("*"))),
     )
+
+
+def _shared_memory_bytes() -> int | None:
+    try:
+        return shutil.disk_usage(system_path("/dev/shm")).free
+    except OSError:
+        return None
 
 
 def _container() -> str:

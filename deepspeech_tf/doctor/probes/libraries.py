@@ -13,6 +13,7 @@ from deepspeech_tf.doctor.probes import host, loader
 from deepspeech_tf.doctor.probes.build import Build
 
 CUDNN = "libcudnn.so.9"
+NCCL = "libnccl.so.2"
 # TensorFlow registers no GPU unless all seven load. Each with its folder under site-packages/nvidia.
 REQUIRED = {
     "libcudart.so.12": "cuda_runtime",
@@ -49,6 +50,7 @@ class Libraries:
     ptxas: str = ""
     libdevice: str = ""
     failure: child.Failure | None = None
+    nccl: Library | None = None  # tried only beside several cards
 
     @property
     def broken(self) -> list[Library]:
@@ -59,9 +61,9 @@ class Libraries:
         return next((library for library in self.all if library.name == CUDNN and library.path), None)
 
 
-def probe(build: Build, patience_s: float = child.PATIENCE_S) -> Libraries:
+def probe(build: Build, patience_s: float = child.PATIENCE_S, with_nccl: bool = False) -> Libraries:
     packages = Path(build.folder).parent / "nvidia"
-    answer = child.ask(__name__, [str(packages)], patience_s)
+    answer = child.ask(__name__, [str(packages), *[NCCL] * with_nccl], patience_s)
     found = (answer.facts[name] for name in REQUIRED if name in answer.facts)
     chosen = re.findall(r"--xla_gpu_cuda_data_dir=(\S+)", os.environ.get("XLA_FLAGS", ""))
     toolkits = [*map(Path, chosen), packages / "cuda_nvcc", *map(host.system_path, _TOOLKITS)]
@@ -71,6 +73,7 @@ def probe(build: Build, patience_s: float = child.PATIENCE_S) -> Libraries:
         ptxas=_first(toolkits, "bin/ptxas") or shutil.which("ptxas") or "",
         libdevice=_first(toolkits, "nvvm/libdevice/libdevice.10.bc"),
         failure=answer.failure,
+        nccl=Library(NCCL, error=answer.facts[NCCL]) if NCCL in answer.facts else None,
     )
 
 
@@ -78,7 +81,7 @@ def _first(folders: list[Path], name: str) -> str:
     return next((str(folder / name) for folder in folders if os.path.exists(folder / name)), "")
 
 
-def in_child(send: child.Send, packages: str) -> None:
+def in_child(send: child.Send, packages: str, nccl: str = "") -> None:
     # The loader's order for TensorFlow: LD_LIBRARY_PATH, the RUNPATH of its own library, then the system's.
     searched = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     for name, package in REQUIRED.items():
@@ -88,6 +91,13 @@ def in_child(send: child.Send, packages: str) -> None:
         if name == CUDNN and library.path:
             built_for = getattr(ctypes.CDLL(library.path), "cudnnGetCudartVersion", None)
             send(cudnn_cuda=built_for and built_for() // 1000)
+    if nccl:
+        send(stage=f"loading {nccl}")
+        try:
+            ctypes.CDLL(_first([*searched, Path(packages, "nccl", "lib")], nccl) or nccl)
+            send(**{nccl: ""})
+        except OSError as error:
+            send(**{nccl: str(error)})
 
 
 def _load(name: str, folders: list[Path]) -> Library:

@@ -1,7 +1,7 @@
 """Cards that CUDA offers: will each train, and at full speed."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from deepspeech_tf.doctor.finding import Finding, Severity, dotted, size
 from deepspeech_tf.doctor.machine import Machine
@@ -33,15 +33,22 @@ def min_cores(machine: Machine) -> int:
     return min(DEFAULT_MIN_CORES, max(card.multiprocessors for card in machine.cuda.cards))
 
 
-def findings(machine: Machine) -> list[Finding]:
-    """A fault is an error on the card that training takes first, and a warning on any other."""
-    cards, needed = machine.cuda.cards, min_cores(machine)
-    used = [card for card in cards if card.multiprocessors >= needed]
+def in_use(machine: Machine, chosen: Sequence[int] = ()) -> list[CudaCard]:
+    """Those that TensorFlow lists, or the `chosen` ones among them."""
+    listed = [card for card in machine.cuda.cards if card.multiprocessors >= min_cores(machine)]
+    return [card for number, card in enumerate(listed) if number in chosen or not chosen]
+
+
+def findings(machine: Machine, chosen: Sequence[int] = ()) -> list[Finding]:
+    """Training takes every card unless some are `chosen`, so a fault of any of those is an error."""
+    listed, used = in_use(machine), in_use(machine, chosen)
     found: list[Finding | None] = []
-    for card in cards:
-        if card not in used:
-            found.append(_skipped(card, needed, "warning" if used else "error"))
-        elif fault := _fault(machine, card, "error" if card is used[0] else "warning"):
+    for card in machine.cuda.cards:
+        if card not in listed:
+            found.append(_skipped(card, min_cores(machine), "warning" if listed else "error"))
+        elif card not in used:
+            continue
+        elif fault := _fault(machine, card):
             found.append(fault)
         else:
             found += _hindrances(machine, card)
@@ -60,7 +67,7 @@ def _skipped(card: CudaCard, needed: int, severity: Severity) -> Finding:
     )
 
 
-def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | None:
+def _fault(machine: Machine, card: CudaCard) -> Finding | None:
     """What stops this card from training at all."""
     oldest, cudnn, state = (
         min(machine.build.capabilities),
@@ -71,15 +78,17 @@ def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | No
     others = [f"GPU-{each.uuid}" for each in machine.cuda.cards if each is not card and each.capability >= oldest]
     elsewhere = ""
     if others:
-        elsewhere = "\n" + fixes.steps("Or leave it out:", f"export CUDA_VISIBLE_DEVICES={','.join(others)}")
+        elsewhere = "\n" + fixes.steps(
+            "Or leave it out, with --gpus or:", f"export CUDA_VISIBLE_DEVICES={','.join(others)}"
+        )
     if card.capability < oldest:
         evidence = f"{capability}, and TensorFlow is built for {dotted(oldest)} and later."
         fix = f"Use a GTX 10 card or newer, or train with --device cpu.{elsewhere}"
-        return Finding("card-too-old", severity, f"{card} is too old for this TensorFlow.", evidence, fix)
+        return Finding("card-too-old", "error", f"{card} is too old for this TensorFlow.", evidence, fix)
     if cudnn and card.capability < TURING and cudnn.version >= FIRST_CUDNN_WITHOUT_PASCAL:
         return Finding(
             "cudnn-too-new",
-            severity,
+            "error",
             f"The installed cuDNN no longer supports {card}, so every LSTM and convolution would fail.",
             f"{capability}. {cudnn.path} is {dotted(cudnn.version)}, and cuDNN needs 7.5 since 9.11.",
             software.replace_cudnn(machine.host, cudnn),
@@ -87,7 +96,7 @@ def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | No
     if card.compute_mode == cuda.MODE_PROHIBITED:
         command = f"sudo nvidia-smi --id=GPU-{card.uuid} --compute-mode=DEFAULT"
         fix = fixes.steps("Allow it:", command) + elsewhere
-        return Finding("compute-prohibited", severity, f"{card} may not compute.", "Its mode is Prohibited.", fix)
+        return Finding("compute-prohibited", "error", f"{card} may not compute.", "Its mode is Prohibited.", fix)
     if state is None or state.free_bytes is None or _held_by_us(state):
         return None
     # The MPS server holds an exclusive card on behalf of all its clients.
@@ -97,7 +106,7 @@ def _fault(machine: Machine, card: CudaCard, severity: Severity) -> Finding | No
         return Finding("card-taken", "warning", cause, memory_use(state), f"Wait for it to end.{elsewhere}")
     if state.free_bytes < NO_ROOM_BYTES:
         fix = f"Close those programs, or wait for them.{elsewhere}"
-        return Finding("memory-held", severity, f"Other programs fill {card}.", memory_use(state), fix)
+        return Finding("memory-held", "error", f"Other programs fill {card}.", memory_use(state), fix)
     return None
 
 

@@ -1,8 +1,10 @@
 """The whole chain, given what TensorFlow said. The doctor and the start of training share it."""
 
+from collections.abc import Sequence
+
 from deepspeech_tf.doctor.finding import Finding
 from deepspeech_tf.doctor.machine import Machine
-from deepspeech_tf.doctor.rules import cards, driver, software
+from deepspeech_tf.doctor.rules import cards, driver, several, software
 
 _SEVERITIES = ("error", "warning", "info")
 
@@ -20,14 +22,16 @@ def why_no_gpu(machine: Machine, tensorflow_log: str = "") -> Finding:
     return broken_link(machine) or software.unexplained(machine, tensorflow_log)
 
 
-def with_gpus_listed(machine: Machine) -> list[Finding]:
+def with_gpus_listed(machine: Machine, chosen: Sequence[int] = ()) -> list[Finding]:
     """TensorFlow lists GPUs, which overrules any doubt about the driver or about finding the libraries."""
     if not machine.cuda.cards:
         cause = "TensorFlow lists a GPU, but its memory, age and libraries could not be checked."
         return [Finding("cards-unchecked", "warning", cause, str(machine.cuda), "Try deepspeech-tf doctor.")]
     fault = software.first_broken_link(machine)
     found = [fault] if fault and fault.id == "cudnn-too-old" else []
-    return worst_first(found + cards.findings(machine))
+    return worst_first(
+        found + cards.findings(machine, chosen) + [*several.findings(machine, cards.in_use(machine, chosen))]
+    )
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:
