@@ -17,7 +17,16 @@ from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.pipeline import Batch, Pipeline, batch_spec
 from deepspeech_tf.runtime import on_replicas
-from deepspeech_tf.scoring import Evaluation
+from deepspeech_tf.scoring import ClipResult, Evaluation
+
+
+def pooled(name: str, results: Sequence[ClipResult], decoder: Decoder) -> Evaluation:
+    if spoilt := [clip.wav_filename for clip in results if not math.isfinite(clip.loss)]:
+        log.warning(
+            "The loss is not finite for %s of %s, left out of the mean loss: %s%s",
+            *(count(len(spoilt), "clip"), name, ", ".join(spoilt[:10]), " ..." * (len(spoilt) > 10)),
+        )
+    return Evaluation(name, scoring.ranked(results, by_cer=decoder.alphabet.bytes_mode))
 
 
 class Evaluator:
@@ -56,22 +65,17 @@ class Evaluator:
         decoder: Decoder,
         between_clips: Callable[[], None] = lambda: None,
     ) -> Evaluation:
+        return pooled(clips.name, self.results(clips, batch_size, decoder, between_clips), decoder)
+
+    def results(
+        self, clips: ClipSet, batch_size: int, decoder: Decoder, between_clips: Callable[[], None]
+    ) -> list[ClipResult]:
         results = []
         for index, logits, loss in self.logits(clips, batch_size):
             sample = clips.samples[index]
             results.append(scoring.score_clip(sample.name, sample.transcript, decoder.decode(logits), loss))
             between_clips()
-        if spoilt := [clip.wav_filename for clip in results if not math.isfinite(clip.loss)]:
-            log.warning(
-                "The loss is not finite for %s of %s, left out of the mean loss: %s%s",
-                *(
-                    count(len(spoilt), "clip"),
-                    clips.name,
-                    ", ".join(spoilt[:10]),
-                    " ..." * (len(spoilt) > 10),
-                ),
-            )
-        return Evaluation(clips.name, scoring.ranked(results, by_cer=decoder.alphabet.bytes_mode))
+        return results
 
     def test(
         self, sets: Sequence[ClipSet], options: TestOptions, decoder: Decoder, show: Callable[[str], None]

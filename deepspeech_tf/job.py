@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deepspeech_tf import files, runlog, runtime
+from deepspeech_tf import files, runlog
 from deepspeech_tf.checkpoints import sources
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
@@ -15,21 +15,24 @@ from deepspeech_tf.config.models import describe_network, is_recurrent
 from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
+from deepspeech_tf.errors import UserError
 from deepspeech_tf.evaluation import Evaluator
 from deepspeech_tf.export.plan import check_export, check_source_survives
+from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.manifests.corpus import Corpus, Listing
 from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.models.build import build_model, count_parameters, load_weights
 from deepspeech_tf.pipeline import Pipeline
 from deepspeech_tf.report.page import write_report
-from deepspeech_tf.runtime import Runtime
+from deepspeech_tf.runtime import Runtime, kernel_name
 from deepspeech_tf.scoring import Evaluation
 from deepspeech_tf.training import origin
+from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
-from deepspeech_tf.training.setup import Setup, prepare, usable_clips
+from deepspeech_tf.training.setup import usable_clips
 from deepspeech_tf.training.summaries import summary_folder
-from deepspeech_tf.transcription import Transcriber
+from deepspeech_tf.transcription import Transcriber, transcribing_precision
 
 REPORT_FILE = "report.html"
 _WORST_CLIPS_RECORDED = 20
@@ -37,12 +40,20 @@ _WORST_CLIPS_RECORDED = 20
 Show = Callable[[str], None]
 
 
-def run(config: Config, listings: Sequence[Listing], show: Show) -> list[Evaluation]:
+def run(config: Config, listings: Sequence[Listing], show: Show, crew: Crew | None = None) -> list[Evaluation]:
     """Takes what `preflight.check` returns. Results are handed to `show` as they come."""
-    devices = runtime.start(config.devices)
-    job = _train if config.data.train_files else _use_checkpoint
+    if config.cluster.wanted and config.data.train_files and crew is None:
+        raise UserError(
+            "--strategy and --local_workers work only in the `train` command, since a failing worker must be able "
+            "to end the process. Run that command, or leave them out."
+        )
+    crew = crew or Crew()
+    devices = crew.start(config)
     with out_of_memory_explained():
-        evaluations = job(config, listings, devices, show)
+        if config.data.train_files:
+            evaluations = _train(config, listings, crew, show)
+        else:
+            evaluations = _use_checkpoint(config, listings, devices, show)
     if devices.warning:
         log.warning("%s", devices.warning.splitlines()[0])
     return evaluations
@@ -87,42 +98,43 @@ def _export_and_infer(
     if config.export.export_dir:
         export_model(spec, weights, config.export, config.decoding.scorer_path)
     if config.testing.one_shot_infer:
-        show(Transcriber(spec, weights, decoder, devices.strategy).transcribe(config.testing.one_shot_infer).text)
+        model = Transcriber(spec, weights, decoder, devices.strategy, precision=transcribing_precision(spec, devices))
+        show(model.transcribe(config.testing.one_shot_infer).text)
 
 
-def _train(config: Config, listings: Sequence[Listing], devices: Runtime, show: Show) -> list[Evaluation]:
+def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) -> list[Evaluation]:
     store = CheckpointStore(config.save_dir)
     with store.locked():
-        setup, decoder = _begin(config, listings, devices, store)
-        evaluator = Evaluator(setup.model, devices.strategy, setup.pipeline)
-        _fit(setup, store, evaluator)
-        evaluations = []
+        decoder = _begin(config, listings, crew, store)
+        _fit(crew, store)
+        setup, evaluations = crew.setup, []
         tests = setup.corpus.with_role("test")
-        if tests or config.export.export_dir or config.testing.one_shot_infer:
-            # Always from the save folder, so that it is the model just trained and never the source.
-            trained = store.open(config.checkpoints.load_evaluate).model
-            log.info("Loaded %s.", trained.description)
-            load_weights(setup.model, trained.weights)
-            evaluations = evaluator.test(tests, config.testing, decoder, show)
-            for evaluation in evaluations:
-                _record_test(store.folder, evaluation, trained.description, decoder)
-            _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
-        write_report([store.folder], store.folder / REPORT_FILE)
+        with crew.by_itself() as devices:
+            if tests or config.export.export_dir or config.testing.one_shot_infer:
+                # Always from the save folder, so that it is the model just trained and never the source.
+                trained = store.open(config.checkpoints.load_evaluate).model
+                log.info("Loaded %s.", trained.description)
+                load_weights(setup.model, trained.weights)
+                evaluations = crew.evaluator.test(tests, config.testing, decoder, show)
+                for evaluation in evaluations:
+                    _record_test(store.folder, evaluation, trained.description, decoder)
+                _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
+            write_report([store.folder], store.folder / REPORT_FILE)
         log.info("The run's report is %s.", store.folder / REPORT_FILE)
         store.mark_finished()
     return evaluations
 
 
-def _begin(
-    config: Config, listings: Sequence[Listing], devices: Runtime, store: CheckpointStore
-) -> tuple[Setup, Decoder]:
+def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: CheckpointStore) -> Decoder:
     """Check everything, and only then change the folder. The loaded weights are freed on return."""
     start = origin.decide(config, listings)
     decoder = _checked_for_later(config, start.spec)
-    setup = prepare(config, listings, devices, start, store.folder)
+    if not (config.export.export_dir or suits_old_clients(start.spec)):  # an export has said so already
+        log.info("%s", old_clients_notice(start.spec))
+    setup = crew.prepare(config, listings, start, store.folder)
     spec, progress = setup.spec, setup.progress
     if progress.epoch < progress.run_start_epoch + config.training.epochs and not progress.stopped_early:
-        setup.rehearse()
+        crew.rehearse()
     if not start.resumed:
         store.clear_for_new_run()
     runlog.rewind(store.folder, progress.epoch, progress.step)
@@ -134,11 +146,12 @@ def _begin(
     files.write_text(store.folder / runlog.CONFIG_FILE, resolved.to_yaml())
     sources.write_alphabet_beside(store.folder, spec.alphabet)
     log.info("Saving in %s. For curves: tensorboard --logdir %s", store.folder, summary_folder(config))
-    return setup, decoder
+    return decoder
 
 
-def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
-    trainer, progress, devices = Trainer(setup, store, evaluator), setup.progress, setup.runtime
+def _fit(crew: Crew, store: CheckpointStore) -> None:
+    setup, trainer = crew.setup, Trainer(crew, store)
+    progress, devices = setup.progress, setup.runtime
     runlog.append(
         store.folder,
         "start",
@@ -147,10 +160,11 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
         last_epoch=trainer.last_epoch,
         versions=runlog.package_versions(),
         visible_devices=devices.visible,
-        devices=devices.used,
+        devices=crew.devices,
+        strategy=setup.config.cluster.wanted or None,
         network=describe_network(setup.spec.model),
-        lstm_kernel=devices.lstm_kernel if is_recurrent(setup.spec.model) else None,
-        precision=setup.precision,
+        lstm_kernel=kernel_name(crew.on_gpu) if is_recurrent(setup.spec.model) else None,
+        precision=crew.precision,
         parameters=count_parameters(setup.model),
         source=progress.source[0] if progress.source else None,
         train_clips=len(trainer.clips),
@@ -158,8 +172,10 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
         warnings=[devices.warning] if devices.warning else [],
     )
     reason = trainer.run()
-    hint, steady = trainer.meter.hint, trainer.meter.steady
-    runlog.append(store.folder, "stop", epoch=progress.epoch, step=progress.step, reason=reason, hint=hint)
+    meter, steady = trainer.meter, trainer.meter.steady
+    meter.name_outliers(meter.roster)
+    said = {"reason": reason, "hint": meter.hint, "outliers": list(meter.outliers.values())}
+    runlog.append(store.folder, "stop", epoch=progress.epoch, step=progress.step, **said)
     log.info("Training stopped after %s, since %s.", count(progress.epoch, "epoch"), reason)
     if progress.best_score:
         figure = progress.best_score[0]
@@ -174,8 +190,10 @@ def _fit(setup: Setup, store: CheckpointStore, evaluator: Evaluator) -> None:
         log.info(
             "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s in %s.",
             *(duration(steady.seconds), steady.audio_seconds / steady.seconds),
-            *(100 * steady.input_wait_seconds / steady.seconds, devices, setup.precision),
+            *(100 * steady.input_wait_seconds / steady.seconds, ", ".join(crew.devices), crew.precision),
         )
+    if len(meter.roster) > 1:
+        log.info("%s", meter.roster.table())
 
 
 def _record_test(folder: Path, evaluation: Evaluation, checkpoint: str, decoder: Decoder) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from deepspeech_tf.backend import tf
+from deepspeech_tf.config.gpus import choose_gpus
 from deepspeech_tf.config.models import is_recurrent
 from deepspeech_tf.config.schema import DeviceOptions, ModelOptions
 from deepspeech_tf.console import count, log, native_noise_hidden
@@ -15,6 +16,7 @@ from deepspeech_tf.machine import cpu_has_bfloat16, cpu_name, usable_cores
 from deepspeech_tf.precision import Hardware, choose_precision
 
 R = TypeVar("R")
+Connect = Callable[[Sequence[int]], Any]  # the cards in use, if any -> a strategy
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Runtime:
     hardware: Hardware
     gpu_indices: tuple[int, ...] = ()  # CUDA's, of the cards in use
     warning: str = ""  # about a fallback; worth repeating when the run ends
+    first_replica: int = 0  # of this process, among all that are in step
+    neighbours: int = 1  # processes that compute on this machine, this one included
 
     @property
     def on_gpu(self) -> bool:
@@ -33,7 +37,7 @@ class Runtime:
 
     @property
     def lstm_kernel(self) -> str:
-        return "cuDNN" if self.on_gpu else "tuned CPU"
+        return kernel_name(self.on_gpu)
 
     @property
     def replicas(self) -> int:
@@ -42,7 +46,7 @@ class Runtime:
     @property
     def local_replicas(self) -> range:
         """The numbers of those that this process feeds."""
-        return range(len(self.strategy.extended.worker_devices))
+        return range(self.first_replica, self.first_replica + len(self.strategy.extended.worker_devices))
 
     @property
     def input_devices(self) -> list[str | None]:
@@ -65,6 +69,10 @@ class Runtime:
         return ", ".join(self.used)
 
 
+def kernel_name(on_gpu: bool) -> str:
+    return "cuDNN" if on_gpu else "tuned CPU"
+
+
 def on_replicas(strategy: Any, function: Callable[[Any], R], arguments: Sequence[Any]) -> Sequence[R]:
     """Run `function` on each replica of this process, with its own of `arguments`."""
     remaining = iter(arguments)
@@ -79,12 +87,15 @@ def _describe(device: Any) -> str:
     return f"{name} ({tf.config.experimental.get_device_details(device).get('device_name', 'unnamed')})"
 
 
-def choose_device(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
-    """Whether to use the GPU, and a warning if falling back. Raises if the user forbade that."""
+def choose_device(options: DeviceOptions, gpu_listed: bool, indices: Sequence[int] = ()) -> tuple[bool, str]:
+    """Whether to use the GPU, and a warning if falling back. Raises if the user forbade that.
+
+    `indices` are the cards that would be used. What ails any other does not matter.
+    """
     if options.wanted == "cpu":
         return False, "--train_cudnn has no effect with --device cpu." if options.train_cudnn else ""
     if gpu_listed:
-        findings = startup.gpu_findings()
+        findings = startup.gpu_findings(indices)
         errors = [finding for finding in findings if finding.severity == "error"]
         if not errors:
             for finding in findings:
@@ -105,19 +116,6 @@ def choose_device(options: DeviceOptions, gpu_listed: bool) -> tuple[bool, str]:
         return False, f"--train_cudnn was given, but with no GPU this runs on the CPU, without cuDNN. {why}"
     log.info("%s", why)
     return False, ""
-
-
-def choose_gpus(typed: str, visible: int) -> list[int]:
-    """--gpus as CUDA's indices."""
-    if typed.lower() in ("", "all"):
-        return list(range(visible))
-    words = typed.replace(",", " ").split()
-    if not words or not all(word.isdecimal() for word in words) or len(set(map(int, words))) < len(words):
-        raise UserError(f'--gpus takes different card numbers, as in 0,2, not "{typed}".')
-    if max(map(int, words)) >= visible:
-        there = "only card 0 is" if visible == 1 else f"only cards 0 to {visible - 1} are"
-        raise UserError(f"--gpus {typed}: {there} visible. It names cards, not how many. Leave it out to use all.")
-    return [int(word) for word in words]
 
 
 def _configure(options: DeviceOptions, gpus: list[Any], cpu: Any, cpu_replicas: int) -> None:
@@ -143,7 +141,7 @@ def _configure(options: DeviceOptions, gpus: list[Any], cpu: Any, cpu_replicas: 
     tf.debugging.set_log_device_placement(options.log_placement)
 
 
-def _strategy(kind: str, devices: int) -> Any:
+def local_strategy(kind: str, devices: int) -> Any:
     if devices == 1:
         return tf.distribute.OneDeviceStrategy(f"/{kind}:0")
     # NCCL, the default, exists only for GPUs under Linux.
@@ -151,19 +149,25 @@ def _strategy(kind: str, devices: int) -> Any:
     return tf.distribute.MirroredStrategy([f"/{kind}:{index}" for index in range(devices)], reduction)
 
 
-def start(options: DeviceOptions, one_device: bool = False) -> Runtime:
-    """Call this before any tensor or layer is made: TensorFlow fixes its devices then."""
+def start(options: DeviceOptions, one_device: bool = False, connect: Connect | None = None) -> Runtime:
+    """Call this before any tensor or layer is made: TensorFlow fixes its devices then.
+
+    A process that has others to work with makes its strategy in `connect`.
+    """
     with native_noise_hidden():
         physical = tf.config.list_physical_devices()
         names = {device: _describe(device) for device in physical}
     log.info("Visible physical devices: %s.", ", ".join(names.values()))
     cpu, visible_gpus = physical[0], [device for device in physical if device.device_type == "GPU"]
-    on_gpu, warning = choose_device(options, bool(visible_gpus))
-    indices = choose_gpus(options.gpus, len(visible_gpus))[: 1 if one_device else None] if on_gpu else []
+    wants_gpu = visible_gpus and options.wanted != "cpu"
+    indices = choose_gpus(options.gpus, len(visible_gpus))[: 1 if one_device else None] if wants_gpu else []
+    on_gpu, warning = choose_device(options, bool(visible_gpus), indices)
+    indices = indices if on_gpu else []
     gpus, cpu_replicas = [visible_gpus[index] for index in indices], 1 if on_gpu or one_device else options.cpu_replicas
     _configure(options, gpus, cpu, cpu_replicas)
+    strategy = connect(indices) if connect else None
     with native_noise_hidden():
-        strategy = _strategy("GPU" if on_gpu else "CPU", len(gpus) or cpu_replicas)
+        strategy = strategy or local_strategy("GPU" if on_gpu else "CPU", len(gpus) or cpu_replicas)
         tf.config.list_logical_devices()  # starts the devices
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
     hardware = Hardware([each.get("compute_capability", (0, 0)) for each in details], cpu_has_bfloat16())

@@ -4,13 +4,22 @@ from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.load import Config
 
 
-def run_job(invocation: Invocation) -> None:
-    from deepspeech_tf import preflight
+def _show(result: str) -> None:
+    print(result, flush=True)
 
-    config, listings = preflight.check(invocation.config())
+
+def run_job(invocation: Invocation) -> int:
+    from deepspeech_tf import preflight
+    from deepspeech_tf.cluster import launch
+
+    config = invocation.config()
+    if launch.is_for_several(config):
+        return launch.run(config, _show)
+    config, listings = preflight.check(config)
     from deepspeech_tf import job
 
-    job.run(config, listings, show=lambda result: print(result, flush=True))
+    job.run(config, listings, _show)
+    return 0
 
 
 COMMAND = Command(

@@ -12,6 +12,7 @@ import yaml
 from deepspeech_tf import files, recipes
 from deepspeech_tf.config import models, schema
 from deepspeech_tf.config.augmentation import AugmentationOptions
+from deepspeech_tf.config.cluster import ClusterOptions
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.option import AUTO, Option, options_by_name, options_of, unknown_option
 from deepspeech_tf.config.yaml_file import FORMAT_VERSION, read_yaml
@@ -50,6 +51,7 @@ class Config:
     saving: schema.SavingOptions
     transfer: schema.TransferOptions
     devices: schema.DeviceOptions
+    cluster: ClusterOptions
     testing: schema.TestOptions
     decoding: schema.DecodingOptions
     export: ExportOptions

@@ -1,6 +1,6 @@
 """How an epoch's clips become updates, and each update's clips are shared out over passes and replicas."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from deepspeech_tf import batching
 from deepspeech_tf.console import count
 from deepspeech_tf.manifests.corpus import ClipSet
-from deepspeech_tf.pipeline import Draws, Pipeline
+from deepspeech_tf.pipeline import Batch, Draws, Pipeline
 from deepspeech_tf.runtime import Runtime
 from deepspeech_tf.training.step import Pass, Share
 
@@ -59,6 +59,7 @@ class Layout:
 class Update(NamedTuple):
     passes: list[Pass]
     indices: np.ndarray  # of this process's clips, in the order of the step's losses, with FILLER for a filler
+    clips: np.ndarray  # how many each local replica has
 
 
 def shared_out(frames: np.ndarray, batch: np.ndarray, layout: Layout) -> list[np.ndarray]:
@@ -94,12 +95,14 @@ def updates(
         pipeline.batches(clips, [part if len(part) else filler for parts in own for part in parts], draws, device)
         for own, device in zip(mine, runtime.input_devices, strict=True)
     ]
+    return (assemble([own[position] for own in mine], readers) for position in range(len(plan)))
 
-    def update(position: int) -> Update:
-        parts = [[own[position][number] for own in mine] for number in range(layout.passes)]
-        passes: list[Pass] = [
-            [Share(next(reader), len(part) > 0) for reader, part in zip(readers, row, strict=True)] for row in parts
-        ]
-        return Update(passes, np.concatenate([part if len(part) else [FILLER] for row in parts for part in row]))
 
-    return map(update, range(len(plan)))
+def assemble(parts: Sequence[batching.Plan], readers: Sequence[Iterator[Batch]]) -> Update:
+    """For each local replica: its clips in each pass, and where their batches come from, fillers included."""
+    rows = list(zip(*parts, strict=True))
+    passes: list[Pass] = [
+        [Share(next(reader), len(part) > 0) for reader, part in zip(readers, row, strict=True)] for row in rows
+    ]
+    indices = np.concatenate([part if len(part) else [FILLER] for row in rows for part in row])
+    return Update(passes, indices, np.array([sum(map(len, own)) for own in parts]))

@@ -24,6 +24,7 @@ _HEADROOM = 0.9  # memory fragments as a run goes on
 _FEW_UPDATES = 10  # in an epoch
 
 Trial = Callable[[int, int], None]  # runs an update of so many passes of so many clips, or raises OutOfMemory
+Settle = Callable[[Callable[[], Layout]], Layout]  # a search on this process's devices -> the layout for all
 
 
 def typed_layout(config: Config, replicas: int, frame_ms: int, auto_size: int) -> Layout:
@@ -39,7 +40,13 @@ def typed_layout(config: Config, replicas: int, frame_ms: int, auto_size: int) -
 
 
 def fit_layout(
-    layout: Layout, step: TrainStep, pipeline: Pipeline, clips: ClipSet, runtime: Runtime, config: Config
+    layout: Layout,
+    step: TrainStep,
+    pipeline: Pipeline,
+    clips: ClipSet,
+    runtime: Runtime,
+    config: Config,
+    settle: Settle | None = None,
 ) -> Layout:
     """No weight changes."""
     if config.training.skip_batch_test and layout.batch_size != AUTO:
@@ -53,12 +60,12 @@ def fit_layout(
             step([shares] * min(passes, 2), 0, 0.0, commit=False).applied.numpy()
 
     limit = int(config.devices.memory_limit_gb * 2**30)
-    guarded = trial if runtime.on_gpu else HostGuard(trial, limit)
+    guarded = trial if runtime.on_gpu else HostGuard(trial, limit, runtime.neighbours)
     most = math.ceil(len(clips) / layout.batches)
     wanted = _LARGEST_AUTO if layout.batch_size == AUTO else layout.batch_size
     wanted = min(most, wanted or math.ceil(layout.batch_frames * pipeline.longest_stretch / clips.frames.max()))
     try:
-        fitted = search(layout, wanted, guarded)
+        fitted = settle(lambda: search(layout, wanted, guarded)) if settle else search(layout, wanted, guarded)
     except OutOfMemory as error:
         raise UserError(
             f"Even one clip does not fit in memory. The longest is {clips.seconds.max():.1f} s: "
@@ -97,11 +104,11 @@ def search(layout: Layout, wanted: int, trial: Trial) -> Layout:
 class HostGuard:
     """On a CPU, taking too much memory is fatal. So a size is tried only if smaller ones say that it fits."""
 
-    def __init__(self, trial: Trial, limit_bytes: int) -> None:
+    def __init__(self, trial: Trial, limit_bytes: int, neighbours: int = 1) -> None:
         self._trial = trial
         self._idle = machine.resident_bytes()
         free = machine.available_memory_bytes()
-        limits = [limit_bytes or None, None if free is None or self._idle is None else self._idle + free]
+        limits = [limit_bytes or None, None if free is None or self._idle is None else self._idle + free // neighbours]
         self._limit = min(filter(None, limits), default=None)
         self._peaks: list[tuple[int, int]] = []  # (size, bytes), of growing sizes
 

@@ -143,9 +143,7 @@ class Meter:
         if self.hint is None and recent.seconds >= JUDGE_AFTER_S / 2:
             readings = hints.take_readings(recent.input_wait_seconds / recent.seconds, self._gpu_samples)
             hint = hints.hint(readings, setup.config)
-            filling_cache = (
-                setup.pipeline.cache and self._epochs_seen < 2 * len(setup.pipeline.speed_factors) + 1
-            )
+            filling_cache = setup.pipeline.cache and self._epochs_seen < 2 * len(setup.pipeline.speed_factors) + 1
             if hint and not (hint.id == "input" and filling_cache):
                 self.hint = str(hint)
                 log.warning("%s", hint)

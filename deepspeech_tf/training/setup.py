@@ -21,7 +21,7 @@ from deepspeech_tf.models.build import build_model, count_parameters, load_weigh
 from deepspeech_tf.pipeline import Pipeline
 from deepspeech_tf.runtime import Runtime
 from deepspeech_tf.training.feed import Layout
-from deepspeech_tf.training.fit import fit_layout, typed_layout
+from deepspeech_tf.training.fit import Settle, fit_layout, typed_layout
 from deepspeech_tf.training.origin import Origin
 from deepspeech_tf.training.progress import Progress
 from deepspeech_tf.training.step import TrainStep
@@ -40,6 +40,7 @@ class Setup:
     step: TrainStep
     progress: Progress
     layout: Layout
+    settle: Settle | None = None  # where other processes must keep to the same layout
 
     @property
     def clips(self) -> ClipSet:
@@ -51,20 +52,22 @@ class Setup:
 
     def rehearse(self) -> None:
         """Settle the layout on what fits in memory."""
-        self.layout = fit_layout(self.layout, self.step, self.pipeline, self.clips, self.runtime, self.config)
+        parts = self.step, self.pipeline, self.clips, self.runtime, self.config
+        self.layout = fit_layout(self.layout, *parts, self.settle)
         if self.config.training.train_batch_size == AUTO:
             self.progress.auto_batch_size = self.layout.batch_size
 
-    def thaw_if_due(self) -> bool:
+    @property
+    def thaw_due(self) -> bool:
+        return self.step.frozen != _frozen_layers(self.model, self.config, self.progress)
+
+    def thaw(self) -> None:
         """Swap in a step that trains every layer, once --freeze_epochs are over."""
-        if self.step.frozen == _frozen_layers(self.model, self.config, self.progress):
-            return False
         state = self.step.state
-        self.step = TrainStep(self.model, self.spec, self.runtime.strategy, self.config)
+        self.step = type(self.step)(self.model, self.spec, self.runtime.strategy, self.config)
         log.info("From here on, %s train too.", ", ".join(self.step.load(state)))
         self.layout = dataclasses.replace(self.layout, splits=1)
         self.rehearse()  # their backward pass takes memory
-        return True
 
 
 def _frozen_layers(model: keras.Model, config: Config, progress: Progress) -> tuple[str, ...]:
@@ -89,7 +92,14 @@ def usable_clips(
     return corpus
 
 
-def prepare(config: Config, listings: Sequence[Listing], runtime: Runtime, origin: Origin, folder: Path) -> Setup:
+def prepare(
+    config: Config,
+    listings: Sequence[Listing],
+    runtime: Runtime,
+    origin: Origin,
+    folder: Path,
+    step_kind: type[TrainStep] = TrainStep,
+) -> Setup:
     """`folder` takes the list of skipped clips, and any cache that the run needs. Call `rehearse` next."""
     spec, progress = origin.spec, origin.progress
     config = config.for_model(spec.model, spec.features)
@@ -105,7 +115,7 @@ def prepare(config: Config, listings: Sequence[Listing], runtime: Runtime, origi
         *(describe_network(spec.model), spec.alphabet.num_classes, f"{count_parameters(model):,}"),
     )
     frozen = _transfer(model, config, origin)
-    step = TrainStep(model, spec, runtime.strategy, config, frozen)
+    step = step_kind(model, spec, runtime.strategy, config, frozen)
     if origin.resumed and (fresh := step.load(origin.resumed.optimizer)):
         log.warning(
             "The checkpoint has no state of --optimizer %s for %s, which were frozen or had another. It starts afresh.",

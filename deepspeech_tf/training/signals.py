@@ -29,7 +29,8 @@ class StopRequests:
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self._received == number == signal.SIGINT:  # a second Ctrl-C means now
             raise KeyboardInterrupt
-        self._received = number
+        if self._received != signal.SIGINT:  # other processes pass a Ctrl-C on as SIGTERM
+            self._received = number
 
     def check(self) -> None:
         if self._received is not None:

@@ -1,7 +1,10 @@
 """One update of the weights, from one or more batches on each of one or more replicas."""
 
+import time
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
@@ -35,13 +38,28 @@ class StepResult(NamedTuple):
     rescaled: tf.Tensor  # true if float16's loss scale may be to blame for that, and has been lowered
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """All that an update needs. Adding two gives that of both their batches."""
 
     clips: tf.Tensor  # with a finite loss
     frames: tf.Tensor
     gradients: list[tf.Tensor]
     statistics: list[tf.Tensor]  # batch norm's, times `frames`
+
+
+class Means(NamedTuple):
+    """An update, ready to be applied."""
+
+    go: tf.Tensor  # false if nothing may change, and then the gradients are zero
+    rescaled: tf.Tensor
+    gradients: list[tf.Tensor]  # for each clip, and clipped
+    statistics: list[tf.Tensor]
+
+
+def move_averages(averages: Sequence[Any], statistics: Sequence[tf.Tensor], go: tf.Tensor) -> None:
+    for average, value in zip(averages, statistics, strict=True):
+        moved = _NORM_MOMENTUM * average + (1 - _NORM_MOMENTUM) * value
+        tf.raw_ops.AssignVariableOp(resource=average.handle, value=tf.where(go, moved, average))
 
 
 class TrainStep:
@@ -55,11 +73,16 @@ class TrainStep:
         self._options, self._seed = config.optimizer, config.training.random_seed
         moving = {name: w for name, w in named_weights(model).items() if name.partition("/")[0] not in frozen}
         trainable = named_weights(model, trainable_only=True)
-        self._averages = [weight for name, weight in moving.items() if name not in trainable]
+        self.averages = {name: weight for name, weight in moving.items() if name not in trainable}
+        self._averages = list(self.averages.values())
         with strategy.scope():
             self.optimizer = build_optimizer({n: w for n, w in moving.items() if n in trainable}, config.optimizer)
             self.loss_scale = LossScale(needed=model.compute_dtype == "float16")
-        self._held: Any = None  # `_Sums` of variables, made when an update first takes several passes
+        self._held: Any = None  # `Sums` of variables, made when an update first takes several passes
+        # Replicas in step all finish together, so only the time until each has its gradient tells them apart.
+        self.times_replicas = strategy.num_replicas_in_sync > 1
+        self.busy_seconds = np.zeros(len(strategy.extended.worker_devices))  # in the latest update
+        self._pass_began = 0.0
 
         shares = [Share(batch_spec(spec.features), tf.TensorSpec([], tf.bool))] * len(strategy.extended.worker_devices)
         step, rate, commit = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.float32, tf.bool))
@@ -70,11 +93,12 @@ class TrainStep:
     def __call__(self, passes: Sequence[Pass], step: int, rate: float, commit: bool = True) -> StepResult:
         """Without `commit` it does all the same work, and changes nothing."""
         ending = (tf.constant(rate, tf.float32), tf.constant(commit))
+        self.busy_seconds[:] = 0
         if len(passes) == 1:
-            return self.function(list(passes[0]), tf.constant(step, tf.int64), *ending)
+            return self.function(self._begin(passes[0]), tf.constant(step, tf.int64), *ending)
         self._make_held()
         losses = [
-            self._hold_pass(list(shares), tf.constant(step, tf.int64), tf.constant(number, tf.int64))
+            self._hold_pass(self._begin(shares), tf.constant(step, tf.int64), tf.constant(number, tf.int64))
             for number, shares in enumerate(passes)
         ]
         return StepResult(tf.concat(losses, axis=0), *self._apply_held(*ending))
@@ -124,6 +148,22 @@ class TrainStep:
             losses = self.losses(batch, train_pass)
         return losses, tape.gradient(losses, weights, tf.fill(tf.shape(losses), factor))
 
+    def _begin(self, shares: Pass) -> list[Share]:
+        self._pass_began = time.perf_counter()
+        return list(shares)
+
+    def _timed(self, losses: tf.Tensor, last_gradient: tf.Tensor) -> tf.Tensor:
+        """`losses`, once this replica's time is noted. Unlike `tf.timestamp`, it waits for no other replica."""
+
+        def note(replica: np.ndarray, _: np.ndarray) -> np.ndarray:
+            self.busy_seconds[replica % len(self.busy_seconds)] += time.perf_counter() - self._pass_began
+            return np.zeros([], np.float32)
+
+        inputs = [tf.distribute.get_replica_context().replica_id_in_sync_group, tf.reshape(last_gradient, [-1])[:1]]
+        with tf.device("/CPU:0"):
+            zero = tf.ensure_shape(tf.numpy_function(note, inputs, tf.float32, stateful=False), [])
+        return losses + zero
+
     def _whole(self, shares: Pass, step: tf.Tensor, rate: tf.Tensor, commit: tf.Tensor) -> StepResult:
         def on_replica(share: Share) -> StepResult:
             losses, sums = self._sums(share, self.train_pass(step))
@@ -140,7 +180,7 @@ class TrainStep:
         if self._held is None:
             with self.strategy.scope():
                 gradients = [local(weight.shape) for weight in self.optimizer.weights.values()]
-                self._held = _Sums(local([]), local([]), gradients, [local(each.shape) for each in self._averages])
+                self._held = Sums(local([]), local([]), gradients, [local(each.shape) for each in self._averages])
 
     def _hold(self, shares: Pass, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
         def on_replica(share: Share) -> tf.Tensor:
@@ -158,19 +198,24 @@ class TrainStep:
 
         return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]
 
-    def _sums(self, share: Share, train_pass: TrainPass) -> tuple[tf.Tensor, _Sums]:
+    def _sums(self, share: Share, train_pass: TrainPass) -> tuple[tf.Tensor, Sums]:
         counts = tf.cast(share.counts, tf.float32)
         losses, gradients = self.gradients(share.batch, train_pass, counts * self.loss_scale.factor)
         clips = counts * tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
         frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
         measured = {id(variable): value for variable, value in train_pass.statistics}
-        return losses, _Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
+        if self.times_replicas:
+            losses = self._timed(losses, gradients[0])
+        return losses, Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
 
-    def _update(self, sums: _Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _update(self, sums: Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # Summed over the replicas first, so that the mean and the clipping see the whole batch.
         context = tf.distribute.get_replica_context()
         if context.num_replicas_in_sync > 1:
             sums = tf.nest.pack_sequence_as(sums, context.all_reduce("SUM", tf.nest.flatten(sums)))
+        return self._apply(self._means(sums, commit), rate)
+
+    def _means(self, sums: Sums, commit: tf.Tensor) -> Means:
         scale = 1 / (sums.clips * self.loss_scale.factor)
         norm = tf.linalg.global_norm(sums.gradients) * scale
         finite = tf.math.is_finite(norm)
@@ -178,8 +223,11 @@ class TrainStep:
         if limit := self._options.gradient_clip_norm:
             scale *= limit / tf.maximum(norm, limit)
         scale = tf.where(go, scale, 0.0)
-        self.optimizer.apply([tf.math.multiply_no_nan(gradient, scale) for gradient in sums.gradients], rate, go)
-        for average, total in zip(self._averages, sums.statistics, strict=True):
-            moved = _NORM_MOMENTUM * average + (1 - _NORM_MOMENTUM) / sums.frames * total
-            tf.raw_ops.AssignVariableOp(resource=average.handle, value=tf.where(go, moved, average))
-        return go, self.loss_scale.adapt(finite, commit)
+        gradients = [tf.math.multiply_no_nan(gradient, scale) for gradient in sums.gradients]
+        statistics = [total / sums.frames for total in sums.statistics]
+        return Means(go, self.loss_scale.adapt(finite, commit), gradients, statistics)
+
+    def _apply(self, means: Means, rate: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        self.optimizer.apply(means.gradients, rate, means.go)
+        move_averages(self._averages, means.statistics, means.go)
+        return means.go, means.rescaled

@@ -1,12 +1,14 @@
 """Steps whose results are still on the device. Reading waits for it, so they are read together."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
 from deepspeech_tf.manifests.corpus import ClipSet
+from deepspeech_tf.training.crew import Losses
 from deepspeech_tf.training.feed import FILLER
 from deepspeech_tf.training.progress import Tally
 from deepspeech_tf.training.step import StepResult
@@ -18,7 +20,7 @@ class StepWindow:
     def __init__(self, clips: ClipSet) -> None:
         self._clips = clips
         self._pending: list[tuple[np.ndarray, StepResult]] = []
-        self._input_wait_s = 0.0
+        self._others: Sequence[Losses] = ()
         self._opened = time.perf_counter()
         self._overflow_announced = False
         self.updates_refused_in_a_row = 0
@@ -26,9 +28,12 @@ class StepWindow:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def add(self, indices: np.ndarray, result: StepResult, input_wait_s: float) -> None:
+    def add(self, indices: np.ndarray, result: StepResult) -> None:
         self._pending.append((indices, result))
-        self._input_wait_s += input_wait_s
+
+    def add_others(self, others: Sequence[Losses]) -> None:
+        """What other processes computed in the same steps, which are about to be read."""
+        self._others = others
 
     @property
     def due(self) -> bool:
@@ -48,8 +53,10 @@ class StepWindow:
         padded, results = zip(*self._pending, strict=True)
         losses = tf.concat([result.losses for result in results], axis=0).numpy().astype(np.float64)
         applied, rescaled = tf.stack([[result.applied, result.rescaled] for result in results]).numpy().T
-        losses = losses[np.concatenate(padded) != FILLER]
-        batches = [batch[batch != FILLER] for batch in padded]
+        own = zip(padded, np.split(losses, np.cumsum([len(batch) for batch in padded])[:-1]), strict=True)
+        steps = [[*map(np.concatenate, zip(*parts, strict=True))] for parts in zip(own, *self._others, strict=True)]
+        losses = np.concatenate([values[batch != FILLER] for batch, values in steps])
+        batches = [batch[batch != FILLER] for batch, _ in steps]
         indices = np.concatenate(batches)
         counted = np.isfinite(losses) & np.repeat(applied | rescaled, [len(batch) for batch in batches])
         start = 0
@@ -68,9 +75,8 @@ class StepWindow:
             loss=float(losses[counted].sum()),
             audio_seconds=float(self._clips.seconds[indices].sum()),
             seconds=now - self._opened,
-            input_wait_seconds=self._input_wait_s,
         )
-        self._pending, self._input_wait_s, self._opened = [], 0.0, now
+        self._pending, self._others, self._opened = [], (), now
         return tally
 
     def _announce_overflow(self) -> None:
