@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -20,12 +20,22 @@ _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
 _bars_wanted = True
 
 
+def discard(stream: TextIO) -> None:
+    """Send all further output of a closed pipe nowhere, so that writing and flushing it no longer fail."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         # A closed log pipe must not end a run that has taken days.
-        with contextlib.suppress(OSError):
+        try:
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        except BrokenPipeError:
+            discard(sys.stderr)
+        except OSError:
+            pass
 
 
 def configure(log_level: int, show_progressbar: bool = True) -> None:

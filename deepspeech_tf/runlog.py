@@ -57,8 +57,12 @@ def _line(entry: dict[str, Any]) -> str:
 
 def append(folder: Path, event: str, **fields: Any) -> None:
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    with (folder / METRICS_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(_line({"event": event, **fields, "time": now, "format_version": FORMAT_VERSION}))
+    try:
+        with (folder / METRICS_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(_line({"event": event, **fields, "time": now, "format_version": FORMAT_VERSION}))
+    except OSError as error:
+        error.filename = str(folder / METRICS_FILE)  # a failed write names no file
+        raise
 
 
 def _entries(path: Path) -> Iterator[dict[str, Any]]:

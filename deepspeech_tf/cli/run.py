@@ -1,6 +1,5 @@
 """What every command shares: help, options, notices and exit codes."""
 
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -86,7 +85,7 @@ class Command:
             log.error("%s", error)
             return 2
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            console.discard(sys.stdout)
             return 1
         except OSError as error:
             log.error("%s", explain_os_error(error))

@@ -1,5 +1,6 @@
 """TensorBoard summaries, under DeepSpeech's folder names: train, dev and metrics."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
@@ -38,5 +39,6 @@ class Summaries:
             log.warning("No more TensorBoard summaries: %s. See --summary_dir.", error.message)
 
     def close(self) -> None:
-        for writer in () if self._failed else self._writers.values():
-            writer.close()
+        for writer in self._writers.values():
+            with contextlib.suppress(tf.errors.OpError):  # a full disk must not hide the error that ends the run
+                writer.close()
