@@ -16,17 +16,15 @@ def _export(invocation: Invocation) -> None:
     if scorer_path and not options.export_zip:
         log.warning("--scorer_path has no effect without --export_zip: clients load the scorer by itself.")
 
+    from deepspeech_tf import runtime
     from deepspeech_tf.checkpoints.sources import load_for_use
     from deepspeech_tf.export.plan import check_export, check_source_survives
+    from deepspeech_tf.export.write import export_model
 
     check_source_survives(options, config.load_dir)
     spec, weights = load_for_use(config)
-    check_export(options, spec, scorer_path)
-
-    from deepspeech_tf import runtime
-    from deepspeech_tf.export.write import export_model
-
     runtime.start(schema.DeviceOptions(device="cpu"))  # leaves a GPU to the training that may be using it
+    check_export(options, spec, scorer_path)
     for path in export_model(spec, weights, options, scorer_path):
         print(path)
 

@@ -27,6 +27,7 @@ _NAME_FLAGS = ("export_file_name", "export_author_id", "export_model_name", "exp
 _CLIENT_FLAGS = ("n_steps", "export_beam_width", "export_min_ds_version", "export_max_ds_version")
 _LONGEST_NAME_BYTES = 220  # file systems allow 255, and a file is written under a longer name first
 _LARGEST_FLATBUFFER_BYTES = 2**31 - 2**24  # leaves room for the operators
+_LONGEST_WINDOW_SAMPLES = 4096  # a whole-clip .tflite's Fourier basis grows with its square
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,11 @@ def _check_fits_tflite(spec: ModelSpec, tflite_bytes: int, int8: bool) -> None:
             f"or {only_saved_model}."
         )
     if not suits_old_clients(spec):
+        if spec.features.window_samples > _LONGEST_WINDOW_SAMPLES:
+            raise UserError(
+                f"This model's .tflite takes windows of at most {_LONGEST_WINDOW_SAMPLES:,} samples, not "
+                f"{spec.features.window_samples:,}. Lower --feature_win_len, or {only_saved_model}."
+            )
         return
     if spec.alphabet.blank > contract.MAX_LABELS:
         raise UserError(
