@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.kernels import native
+from deepspeech_tf.kernels import native, simd
 from deepspeech_tf.kernels.convolution import Filter, convolve_2d
 from deepspeech_tf.kernels.normalization import EPSILON, Activation, Moments, normalize
+
+# TensorFlow's own, when an op calls Python outside a graph.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
 TOLERANCE = {tf.float32: 2e-5, tf.bfloat16: 2e-2, tf.float16: 3e-3}  # of the largest value
 SEED = tf.constant([-3, 1 << 40], tf.int64)
@@ -23,9 +26,12 @@ def kernel(request):
         yield request.param
 
 
-@pytest.fixture(params=TOLERANCE, ids=lambda dtype: dtype.name)
-def dtype(request):
-    return request.param
+every_form = pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("tuned", tf.float32), ("tuned", tf.bfloat16), *(("plain", dtype) for dtype in TOLERANCE)],
+    indirect=["kernel"],
+    ids=lambda value: getattr(value, "name", value),
+)
 
 
 def noise(*shape, dtype=tf.float32, seed=0):
@@ -69,6 +75,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("frames", "channels", "size", "stride", "dilation"), SHAPES)
+@every_form
 def test_depthwise_convolution(kernel, dtype, frames, channels, size, stride, dilation):
     assert_matches(
         lambda x, w: Filter(w, stride, dilation)(x),
@@ -81,6 +88,7 @@ def test_depthwise_convolution(kernel, dtype, frames, channels, size, stride, di
 @pytest.mark.parametrize(
     ("frames", "channels", "size", "stride", "dilation"), [*SHAPES, (101, 35, 1, 1, 1), (99, 290, 1, 1, 1)]
 )
+@every_form
 def test_convolution(kernel, dtype, frames, channels, size, stride, dilation):
     assert_matches(
         lambda x, w: Filter(w, stride, dilation)(x),
@@ -91,6 +99,7 @@ def test_convolution(kernel, dtype, frames, channels, size, stride, dilation):
 
 
 @pytest.mark.parametrize(("inputs", "strides"), [(1, (3, 2)), (6, (1, 2))])
+@every_form
 def test_convolution_over_time_and_bands(kernel, dtype, inputs, strides):
     assert_matches(
         lambda x, w: convolve_2d(x, w, strides),
@@ -112,6 +121,7 @@ def defined_norm(mask, moments, activation, x, gamma, beta, residual=0.0):
     ("stored", "residual", "activation"),
     [(False, False, None), (False, True, Activation()), (True, True, None), (True, False, Activation())],
 )
+@every_form
 def test_batch_norm(kernel, dtype, stored, residual, activation):
     mask = tf.sequence_mask([70, 0, 33], 70)
     moments = Moments(noise(21, seed=1), tf.exp(noise(21, seed=2))) if stored else None
@@ -124,6 +134,7 @@ def test_batch_norm(kernel, dtype, stored, residual, activation):
     )
 
 
+@every_form
 def test_gradient_passes_only_what_dropout_and_the_ceiling_let_through(kernel, dtype):
     mask, clipped = tf.sequence_mask([[5, 3], [4, 0]], 5), Activation(1.7, 0.3, SEED)
     x = tf.round(noise(2, 2, 5, 19, dtype=dtype))  # whole numbers, so that none is within rounding of the ceiling
@@ -197,6 +208,52 @@ def test_a_whole_layer_is_the_same_in_either_form_with_shapes_unknown_to_the_gra
         plain = tf.function(step, specs, autograph=False)(*inputs)
     for one, other in zip(tuned, plain, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-4)
+
+
+@pytest.mark.parametrize("cpu", [{"MULTIPLIES_BFLOAT16": False}, {"HAS_AMX": True}], ids=["no bfloat16", "AMX"])
+def test_bfloat16_on_other_processors(cpu):
+    mask, ones = tf.sequence_mask([11, 7], 11), tf.ones(8)
+
+    def definition(x, wide, pointwise):
+        x = tf.einsum("btki,kio->bto", windows(x, 1, 3, 1), wide) @ pointwise[0]
+        return defined_norm(mask, None, None, x, 1.0, 1.0)
+
+    with mock.patch.multiple(simd, **cpu):
+        assert_matches(
+            lambda x, *kernels: normalize(x, mask, ones, ones, filters=[Filter(each) for each in kernels])[0],
+            definition,
+            *(noise(*shape, dtype=tf.bfloat16) for shape in [(2, 11, 4), (3, 4, 6), (1, 6, 8)]),
+        )
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0)], ids=["no clips", "no frames"])
+def test_an_empty_batch_gives_an_empty_result_and_zero_gradients(shape):
+    def layer(x, taps, wide, pointwise):
+        filters = [Filter(taps), Filter(wide), Filter(pointwise)]
+        return normalize(x, tf.ones(shape, tf.bool), tf.ones(2), tf.ones(2), filters=filters)[0]
+
+    y, _, *gradients = with_gradients(layer, noise(*shape, 4), noise(3, 4), noise(3, 4, 6), noise(1, 6, 2))
+    assert y.shape == (*shape, 2)
+    assert not any(map(np.any, gradients))
+
+
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(4, 1, 1), (3, 2, 2)])
+def test_a_filter_that_no_kernel_is_written_for_is_refused(size, stride, dilation):
+    with pytest.raises(ValueError, match="odd length"):
+        Filter(noise(size, 4), stride, dilation)
+
+
+def test_on_a_gpu_the_gradient_keeps_only_the_input_and_the_result_in_their_own_type():
+    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
+    with tf.Graph().as_default() as graph, mock.patch.object(tf.config, "list_logical_devices", lambda kind: [gpu]):
+        x, ones = tf.raw_ops.Placeholder(dtype=tf.float16, shape=[2, 9, 8]), tf.ones(8)
+        y, _ = normalize(x, tf.ones([2, 9], tf.bool), ones, ones, None, -x, Activation(20.0, 0.1, tf.constant([1, 2])))
+        forward = set(graph.get_operations())
+        [dx] = tf.gradients(y, x, tf.random.normal(y.shape, dtype=y.dtype))
+    needed = tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), [dx.op.name]).node
+    backward = {graph.get_operation_by_name(node.name) for node in needed} - forward
+    kept = {each.ref() for op in backward for each in op.inputs if each.op in forward}
+    assert [each.deref().dtype for each in kept if each.deref().shape == x.shape] == [tf.float16] * 2
 
 
 def block(x, taps, weights, gamma):

@@ -54,10 +54,10 @@ def _plain(x: tf.Tensor, kernel: tf.Tensor, strides: tuple[int, int]) -> tf.Tens
         return tf.cast(_plain(tf.cast(x, tf.float32), tf.cast(kernel, tf.float32), strides), x.dtype)
     # "SAME" makes no padded copy, but with a stride it pads by the length of the batch.
     padding = "SAME" if strides == (1, 1) else [[0, 0], *([size // 2] * 2 for size in kernel.shape[:2]), [0, 0]]
+    if padding != "SAME" and (kernel.shape.rank == 3 or not native.has_gpu()):  # only cuDNN is quick with a list
+        x, padding = tf.pad(x, padding), "VALID"
     if kernel.shape.rank == 4:
         return tf.nn.conv2d(x, kernel, strides, padding)
-    if strides != (1, 1):
-        x, padding = tf.pad(x, padding), "VALID"
     stride = strides[1]  # it must be the same both ways, which does nothing to the one line there is
     return tf.nn.depthwise_conv2d(x, tf.expand_dims(kernel, 3), [1, stride, stride, 1], padding)
 

@@ -71,9 +71,9 @@ def _multiply_kernel(tasks: Any, windows: Any, panels: Any, out: Any, scratch: A
 
 
 def _multiply(words: np.ndarray, panels: np.ndarray, out: np.ndarray, lines: Any, taps: Any, *steps: int) -> None:
-    """out[line, row] = the sum, over taps and k, of row (tap, k) of the panels times the word at
+    """out[line, row] = the sum over taps and k of the panels' row (tap, k) times one word.
 
-    place of the line + place of the tap + row * steps[0] + k * steps[1]. Threads do not change the order of a sum.
+    That word lies at the line's place + the tap's place + row * steps[0] + k * steps[1].
     """
     threads = min(native.threads(), 1 + out.size * panels.shape[1] // _PRODUCTS_PER_THREAD)
     blocks = len(out) * -(-out.shape[1] // _TASK_ROWS)
@@ -94,8 +94,8 @@ def _pack_kernel(tasks: Any, matrices: Any, panels: Any, step: int, partner: int
         if task >= taps * cuts:
             return
         tap, start = task // cuts, task % cuts * LANES
-        for c in range(0, len(panels) * PANEL, LANES):
-            for k in range(start, min(start + LANES, depth)):
+        for k in range(start, min(start + LANES, depth)):
+            for c in range(0, len(panels) * PANEL, LANES):
                 word = load(matrices, (tap, k * step, c))
                 if matrices.itemsize == 2:
                     other = k * step + partner

@@ -11,7 +11,7 @@ from deepspeech_tf.kernels.simd import LANES, load, store
 from deepspeech_tf.kernels.stages import Stage
 
 _BLOCK = 8  # results summed at once, which keeps the multipliers busy
-_TASK_CHANNELS = 32  # a cache line of bfloat16, so that no two threads write the same one
+_TASK_VECTORS = 4  # of channels; memory delivers neighbouring cache lines far sooner than scattered ones
 _PRODUCTS_PER_THREAD = 2**21  # fewer take less time than waking a thread
 
 
@@ -36,29 +36,37 @@ def _block(signal: Any, taps: Any, sums: Any, first: int, step: int, tap_step: i
 def _slide_kernel(tasks: Any, signal: Any, taps: Any, out: Any, scratch: Any, layout: tuple[int, ...]) -> None:
     padding, spread, step, tap_step = layout
     clips, results, channels = out.shape
-    # One vector of channels is copied out at a time: in place, its frames would all fall in the same cache sets.
+    # Each vector of channels is copied out: in place, its frames would all fall in the same cache sets.
     own = scratch[simd.thread_number(tasks)]
-    if own.shape[1] != LANES:
+    if own.shape[2] != LANES:
         return  # never so, but it lets the compiler drop each load's check for a short row
-    size, sums_end = taps.shape[1], taps.shape[1] + results + _BLOCK
-    own_taps, sums, padded = own[:size], own[size:sums_end], own[sums_end:]
-    for t in range(len(padded)):
-        store(padded, (t, 0), simd.vector(0.0))
-    groups = -(-channels // _TASK_CHANNELS)
+    size, width = taps.shape[1], _TASK_VECTORS * LANES
+    sums_end, groups = size + results + _BLOCK, -(-channels // width)  # taps come first, then sums, then the signal
+    for v in range(_TASK_VECTORS):
+        for t in range(sums_end, own.shape[1]):
+            store(own, (v, t, 0), simd.vector(0.0))
     while True:
         task = simd.take(tasks)
         if task >= clips * groups:
             return
-        clip, start = task // groups, task % groups * _TASK_CHANNELS
-        for c in range(start, min(start + _TASK_CHANNELS, channels), LANES):
-            for t in range(signal.shape[1]):
-                store(padded, (padding + t * spread, 0), load(signal, (clip, t, c)))
-            for j in range(len(own_taps)):
-                store(own_taps, (j, 0), load(taps, (min(clip, len(taps) - 1), j, c)))
+        clip, start = task // groups, task % groups * width
+        vectors = min(_TASK_VECTORS, -(-(channels - start) // LANES))
+        for t in range(signal.shape[1]):
+            for v in range(vectors):
+                store(own, (v, sums_end + padding + t * spread, 0), load(signal, (clip, t, start + v * LANES)))
+        for j in range(size):
+            for v in range(vectors):
+                store(own, (v, j, 0), load(taps, (min(clip, len(taps) - 1), j, start + v * LANES)))
+        for v in range(vectors):
+            own_taps, sums, padded = own[v, :size], own[v, size:], own[v, sums_end:]
             for first in range(0, results, _BLOCK):
-                _block(padded, own_taps, sums, first, step, tap_step)
-            for i in range(results):
-                store(out, (clip, i, c), load(sums, (i, 0)))
+                if step == tap_step == 1:  # with these known, one load serves several taps
+                    _block(padded, own_taps, sums, first, 1, 1)
+                else:
+                    _block(padded, own_taps, sums, first, step, tap_step)
+        for i in range(results):
+            for v in range(vectors):
+                store(out, (clip, i, start + v * LANES), load(own, (v, size + i, 0)))
 
 
 def _slide(signal: np.ndarray, taps: np.ndarray, results: int, dtype: Any, *layout: int) -> np.ndarray:
@@ -71,7 +79,7 @@ def _slide(signal: np.ndarray, taps: np.ndarray, results: int, dtype: Any, *layo
     out = native.empty((clips, results, channels), dtype)
     threads = min(native.threads(), 1 + out.size * size // _PRODUCTS_PER_THREAD)
     reach = max(padding + frames * spread, (results + _BLOCK) * step + size * tap_step)
-    scratch = native.empty((threads, reach + size + results + _BLOCK, LANES), np.float32)
+    scratch = native.empty((threads, _TASK_VECTORS, reach + size + results + _BLOCK, LANES), np.float32)
     native.parallel(_slide_kernel, signal, taps, out, scratch, layout, most_threads=threads)
     return out
 

@@ -55,7 +55,7 @@ def normalize(
 def _plain(
     x: tf.Tensor, mask: tf.Tensor, weights: list[tf.Tensor], stored: Moments | None, activation: Activation | None
 ) -> tuple[tf.Tensor, Moments]:
-    """Autodiff would keep several float32 copies. This gradient keeps x and the result, which the next layer keeps too."""
+    """Autodiff would keep several float32 copies. This keeps x, and the result, which the next layer keeps anyway."""
     axes, inside = list(range(x.shape.rank - 1)), tf.expand_dims(tf.cast(mask, x.dtype), -1)
     weighting = tf.cast(inside, tf.float32)
     share = weighting / tf.maximum(tf.reduce_sum(weighting), 1.0)

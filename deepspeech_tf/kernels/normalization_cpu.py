@@ -15,7 +15,7 @@ from deepspeech_tf.kernels import dropout, native, simd
 from deepspeech_tf.kernels.simd import LANES, if_less, load, store
 from deepspeech_tf.kernels.stages import Stage
 
-_CHUNK = 32  # rows; they stay in the first cache
+_CHUNK = 32  # rows in a task
 _VALUES_PER_THREAD = 2**18  # fewer take less time than waking a thread
 
 
@@ -114,16 +114,12 @@ def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, settings: _S
         chunk = simd.take(tasks)
         if chunk >= sums.shape[1]:
             return
-        for c in range(0, x.shape[1], LANES):
-            total = products = simd.vector(0.0)
-            centre = load(mean, (c,))
-            for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(x))):
-                if inside[row]:
-                    passed = _passed(dy, y, (row, c), settings)
-                    total += passed
-                    products += passed * (load(x, (row, c)) - centre)
-            store(sums, (0, chunk, c), total)
-            store(sums, (1, chunk, c), products)
+        for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(x))):
+            if inside[row]:
+                for c in range(0, x.shape[1], LANES):
+                    passed, centred = _passed(dy, y, (row, c), settings), load(x, (row, c)) - load(mean, (c,))
+                    store(sums, (0, chunk, c), load(sums, (0, chunk, c)) + passed)
+                    store(sums, (1, chunk, c), load(sums, (1, chunk, c)) + passed * centred)
 
 
 @simd.compiled
@@ -172,7 +168,7 @@ def _run(kernel: Callable[..., None], *arguments: Any) -> None:
 
 
 def _chunk_sums(x: np.ndarray) -> np.ndarray:
-    return np.empty((2, -(-len(x) // _CHUNK), x.shape[1]), np.float32)
+    return np.zeros((2, -(-len(x) // _CHUNK), x.shape[1]), np.float32)
 
 
 def _forward(settings: _Settings, x: Any, gamma: Any, beta: Any, *others: Any) -> list[np.ndarray]:

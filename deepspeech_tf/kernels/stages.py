@@ -1,4 +1,4 @@
-"""Runs a layer's CPU kernels as one op forward and one back, since a call into Python costs as much as a small kernel."""
+"""A layer's CPU kernels as one op forward and one back, since a call into Python costs as much as a small kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
