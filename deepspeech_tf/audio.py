@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from deepspeech_tf import audio_headers
+from deepspeech_tf import audio_headers, stalls
 from deepspeech_tf.errors import UserError
 
 # DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
@@ -145,7 +145,7 @@ def stream_audio(path: str | Path, rate: int) -> Iterator[np.ndarray]:
 def read_audio(source: str | Path | bytes, rate: int, name: str | None = None) -> Clip:
     """A whole clip, from a path or from the bytes of a file. `name` is for messages."""
     name = name or str(source)
-    with _opened(source, name) as sound:
+    with stalls.reading(name), _opened(source, name) as sound:
         if sound.length_is_known and sound.frames > MAX_CLIP_S * sound.samplerate:
             raise too_long(name)
         blocks, length = [], 0

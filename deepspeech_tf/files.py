@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from deepspeech_tf.errors import UserError, explain_os_error
 
@@ -57,7 +57,7 @@ def read_lines(path: str | Path, newline: str | None = None, longest: int = MAX_
         raise UserError(explain_os_error(error)) from None
 
 
-def decoded_lines(file: io.BufferedReader, name: str, newline: str | None, longest: int) -> Iterator[str]:
+def decoded_lines(file: "io.BufferedReader[Any]", name: str, newline: str | None, longest: int) -> Iterator[str]:
     head = file.peek(4096)[:4096]
     for start, what in _NOT_TEXT.items():
         if re.match(start, head, re.DOTALL):

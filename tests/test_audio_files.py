@@ -2,7 +2,10 @@
 
 import contextlib
 import io
+import os
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deepspeech_tf import console, stalls
 from deepspeech_tf.audio import AudioError, read_audio, stream_audio
 
 RATE = 16000
@@ -91,3 +95,17 @@ SEEDS = [encoded(TONE[:4000], *form) for form in (["WAV"], ["WAV", "FLOAT"], ["F
 def test_a_damaged_header_gives_a_message_or_finite_audio(content, position, damage):
     with contextlib.suppress(AudioError):
         assert np.isfinite(samples_of(content[:position] + damage + content[position + len(damage) :])).all()
+
+
+def test_a_read_that_hangs_is_named_and_can_still_finish(tmp_path, monkeypatch, capsys):
+    console.configure(log_level=1)
+    monkeypatch.setattr(stalls, "PATIENCE_S", 0.1)
+    os.mkfifo(path := tmp_path / "stuck.wav")
+    with ThreadPoolExecutor(1) as pool:
+        clip, notices, deadline = pool.submit(read_audio, path, RATE), "", time.monotonic() + 20
+        while "stuck.wav" not in notices and time.monotonic() < deadline:
+            time.sleep(0.05)
+            notices += capsys.readouterr().err
+        path.write_bytes(WAV)
+        assert len(clip.result().samples) == len(TONE)
+    assert f"Still reading {path} after" in notices

@@ -81,7 +81,7 @@ def _check_limits(content: str, path: str | Path) -> None:
     opened: list[tuple[str | None, int]] = []  # each open list or mapping's anchor, and the total before it
     sizes: dict[str | None, int] = {}
     for event in yaml.parse(content, yaml.SafeLoader):
-        place = f"{path}, line {event.start_mark.line + 1}:"
+        place = f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}:"
         if getattr(event, "tag", None) not in (None, *_PLAIN_TAGS):
             raise UserError(
                 f"{place} YAML tags (!...) are not read. Write a plain value, in quotes if it starts with !."

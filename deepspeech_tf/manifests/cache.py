@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from deepspeech_tf import stalls
 from deepspeech_tf.console import log
 from deepspeech_tf.manifests.sample import Sample
 
@@ -62,7 +63,8 @@ class ClipCache:
         return self.get_many([sample])[0]
 
     def get_many(self, samples: Sequence[Sample]) -> list[bytes | None]:
-        keys, stamps = [*map(self._key, samples)], [*map(_stamp, samples)]
+        with stalls.reading(samples[0].name if samples else ""):
+            keys, stamps = [*map(self._key, samples)], [*map(_stamp, samples)]
         with self._lock:
             rows = self._rows(keys)
         values = [self._current(rows.get(key), stamp) for key, stamp in zip(keys, stamps, strict=True)]

@@ -65,7 +65,8 @@ class Selection(Sequence[Sample]):
 
     def __init__(self, samples: Sequence[Sample], indices: np.ndarray) -> None:
         if isinstance(samples, Selection):
-            samples, indices = samples._samples, samples._indices[indices]
+            indices = samples._indices[indices]
+            samples = samples._samples
         self._samples: Sequence[Sample] = samples
         self._indices: np.ndarray = np.asarray(indices, np.int32)
 

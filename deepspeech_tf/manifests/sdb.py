@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from deepspeech_tf import audio, text
+from deepspeech_tf import audio, stalls, text
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests import ogg
 from deepspeech_tf.manifests.sample import Sample
@@ -45,7 +45,7 @@ class SdbSample(Sample):
         if self.size > _MAX_AUDIO_BYTES:
             raise audio.too_long(self.name)
         try:
-            with open(self.path, "rb") as file:
+            with stalls.reading(self.name), open(self.path, "rb") as file:
                 file.seek(self.offset)
                 content = file.read(self.size)
         except OSError as error:
