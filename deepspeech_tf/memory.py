@@ -27,12 +27,13 @@ def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | 
     try:
         yield
     except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnknownError) as error:
-        cause = "Memory ran out"
+        cause, more = "Memory ran out", _OTHER_USERS
         if not isinstance(error, tf.errors.ResourceExhaustedError):
             words = [line.strip() for line in error.message.splitlines() if any(w in line for w in _LIKELY_MEMORY)]
             if not words:
                 raise
-            cause = f'The GPU failed ("{words[-1][:200]}"), most likely for lack of memory,'
+            cause = "The GPU failed, most likely for lack of memory,"
+            more = f'The GPU said "{words[-1][:200]}", which can also be a fault of cuDNN or the driver. {more}'
         advice = "while building the network. Lower --n_hidden or --channels, or use a device with more memory"
         if clips is not None and indices is not None:
             longest = indices[clips.seconds[indices].argmax()]
@@ -45,4 +46,4 @@ def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | 
                 f"on a batch of {count(len(indices), 'clip')}. The longest is {clips.seconds[longest]:.1f} s: "
                 f"{clips.samples[longest].name}. {fix}, or cut the longest clips"
             )
-        raise OutOfMemory(f"{cause} {advice}.") from None
+        raise OutOfMemory(f"{cause} {advice}.", more) from None
