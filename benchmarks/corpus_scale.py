@@ -1,9 +1,9 @@
 """How reading and checking a corpus grow with its rows: CPU time and memory, with an empty and a filled cache.
 
-    python benchmarks/corpus_scale.py [--rows 10000 100000 1000000]
+    python benchmarks/corpus_scale.py [--rows 10000 100000 1000000] [--train]
 
 Every row has a path of its own, but the paths lead through links to the same 1,000 files of demo speech. So the
-disk's own time is not measured: the operating system keeps those files in memory. No network is trained.
+disk's own time is not measured: the operating system keeps those files in memory.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import re
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -35,6 +37,7 @@ from deepspeech_tf.manifests.csv import iterate_csv, read_csv, write_csv  # noqa
 FILES = 1000
 RATE = 16000
 BATCH_SIZE = 32
+TRAINING_S = 20
 MOST_ROWS_DECODED = 100_000  # beyond this the cache is filled directly, to keep the run short
 
 
@@ -95,6 +98,26 @@ def start_up(corpus: Path) -> dict[str, float]:
     }
 
 
+def training_memory(corpus: Path) -> str:
+    """Of a real `train` with a tiny network. The cache must be filled."""
+    flags = f"--n_hidden 16 --train_batch_size {BATCH_SIZE} --device cpu --summary_dir {corpus.stem}.summaries".split()
+    command = [sys.executable, ROOT / "bin" / "train.py", "--train_files", corpus, "--checkpoint_dir", f"{corpus}.run"]
+    with subprocess.Popen([*command, *flags], cwd=corpus.parent, stderr=subprocess.PIPE, text=True) as process:
+
+        def megabytes(name: str) -> float:
+            return int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024 / 1e6
+
+        try:
+            if not any(line.startswith("The first step took") for line in process.stderr or ()):
+                sys.exit("Training ended before its first step.")
+            first = megabytes("VmRSS")
+            time.sleep(TRAINING_S)
+            later, peak = megabytes("VmRSS"), megabytes("VmHWM")
+            return f"{first:.0f} MB at step 1, {later:.0f} MB after {TRAINING_S} s, and {peak:.0f} MB at most"
+        finally:
+            process.kill()
+
+
 def cache_rate(folder: Path) -> float:
     """Audio seconds of MFCCs that the cache gives for each second of CPU time."""
     samples, options = read_csv(str(folder / "clips.csv")), FeatureOptions()
@@ -118,10 +141,17 @@ def in_new_process(function: Callable[[Path], Any], path: Path) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
+    parser.add_argument("--train", action="store_true", help="only measure the memory of a real training run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         clips = make_clips(folder)
+        if arguments.train:
+            for rows in arguments.rows:
+                os.environ["XDG_CACHE_HOME"] = str(folder / f"cache-{rows}")
+                fill_cache(corpus := make_corpus(folder, clips, rows))
+                print(f"{rows:,} rows: {training_memory(corpus)}", flush=True)
+            return
         print("| Rows | First start | Later starts | An epoch's plan | Memory held | Peak | The CSV |")
         print("|---:|---:|---:|---:|---:|---:|---:|")
         for rows in arguments.rows:
