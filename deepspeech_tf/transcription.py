@@ -141,7 +141,7 @@ class Stream:
             if piece.start != self._utterance.end:
                 self._next_utterance(piece.start)
             self._utterance.feed(piece.samples)
-            if (rest := self._utterance.overflow()) is not None:
+            while (rest := self._utterance.overflow()) is not None:
                 self._on_cut()
                 self._next_utterance(self._utterance.end)
                 self._utterance.feed(rest)

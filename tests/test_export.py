@@ -17,22 +17,26 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.foreign import open_foreign
 from deepspeech_tf.checkpoints.layout import from_original, swap_gates
 from deepspeech_tf.checkpoints.schemas import tflite as schema
+from deepspeech_tf.checkpoints.sources import spec_of
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export import verify, write
 from deepspeech_tf.export.plan import check_export
 from deepspeech_tf.export.tflite import build_tflite, quantize
+from deepspeech_tf.export.tflite_clip import build_clip_tflite
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.manifests.read import read_manifest
+from deepspeech_tf.models.build import build_model, named_weights
 from helpers import DATA, ORIGINAL, needs_shared
 from original_models import original_logits, random_variables, write_checkpoint
 
 FRENCH = Alphabet(tuple(" abé#œ"))
-PLAIN = ModelSpec(ModelOptions(16), FeatureOptions(), FRENCH)
-UNUSUAL = ModelSpec(ModelOptions(16, layer_norm=True, relu_clip=2.3), FeatureOptions(8000, 25, 10), BYTES)
+PLAIN = ModelSpec(ModelOptions(n_hidden=16), FeatureOptions(), FRENCH)
+UNUSUAL = ModelSpec(ModelOptions(n_hidden=16, layer_norm=True, relu_clip=2.3), FeatureOptions(8000, 25, 10), BYTES)
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +82,7 @@ def test_tflite_streams_the_checkpoints_probabilities(tmp_path, spec, n_steps, i
 def test_our_tflite_can_be_loaded_again(tmp_path, spec, int8):
     export(tmp_path, spec, export_quantize=int8)
     model = open_foreign(tmp_path, "auto")
-    assert (model.settings, model.alphabet) == (spec.settings, spec.alphabet)
+    assert spec_of(model, Config.of(), model.alphabet) == spec
     for name, value in from_original(variables_of(spec)).items():
         half_a_step = np.abs(value).max(axis=0) / 253 if int8 and value.ndim == 2 else 0
         assert (np.abs(model.weights[name] - value) <= half_a_step).all(), name
@@ -199,6 +203,20 @@ def test_a_wrong_tflite_is_caught_and_the_earlier_export_stays(tmp_path, monkeyp
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_wrong_whole_clip_tflite_is_caught_and_a_right_one_is_no_source(tmp_path, monkeypatch, int8):
+    spec = ModelSpec(ModelOptions(n_hidden=16), FeatureOptions(8000, 10, 20, "spectrogram", 64, "band"), BYTES)
+    weights = {name: weight.numpy() for name, weight in named_weights(build_model(spec)).items()}
+    options = ExportOptions(str(tmp_path), export_savedmodel=False, export_quantize=int8)
+    export_model(spec, weights, options)
+    with pytest.raises(UserError, match="Name the checkpoint folder that it came from"):
+        open_foreign(tmp_path, "auto")
+    unnormalized = dataclasses.replace(spec, features=dataclasses.replace(spec.features, feature_normalization="none"))
+    monkeypatch.setattr(write, "build_clip_tflite", lambda _, *rest: build_clip_tflite(unnormalized, *rest))
+    with pytest.raises(UserError, match="failed its check: its outputs differ"):
+        export_model(spec, weights, options)
+
+
 def test_someone_elses_model_is_overwritten_only_on_request(tmp_path):
     (tmp_path / "output_graph.tflite").write_bytes(b"exported by DeepSpeech")
     with pytest.raises(UserError, match="--remove_export"):
@@ -249,8 +267,10 @@ def test_zip_holds_the_model_the_card_and_the_scorer_and_nothing_else(tmp_path, 
         ({"export_author_id": "x" * 300}, {}, "too long"),
         ({"export_tflite": False, "export_savedmodel": False}, {}, "nothing to export"),
         ({"export_tflite": False, "export_zip": True}, {}, "--export_zip"),
-        ({"export_quantize": False}, {"model": ModelOptions(8192)}, "format ends at 2"),
+        ({"export_quantize": False}, {"model": ModelOptions(n_hidden=8192)}, "format ends at 2"),
+        ({}, {"model": ModelOptions("jasper", blocks=1, channels=8192)}, "ends at 2. Use a lower --channels"),
         ({}, {"features": FeatureOptions(16000, 10, 20)}, "--feature_win_step"),
+        ({}, {"features": FeatureOptions(16000, 500, 20, "logmel")}, "Lower --feature_win_len"),
         ({}, {"alphabet": Alphabet(tuple(map(str, range(70000))))}, "65,535 labels"),
     ],
 )

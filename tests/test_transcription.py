@@ -10,13 +10,19 @@ import soundfile
 import soxr
 
 from corpora import make_csv
-from deepspeech_tf import api, scoring, transcript
-from deepspeech_tf.alphabet import BYTES
+from deepspeech_tf import api, console, pauses, scoring, transcript
+from deepspeech_tf.alphabet import BYTES, ENGLISH
+from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.decoding.base import Hypothesis
+from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.manifests.csv import read_csv
+from deepspeech_tf.models.build import build_model, named_weights
 from deepspeech_tf.pauses import PauseSplitter
 from deepspeech_tf.transcript import Transcript, Word
-from helpers import ORIGINAL, needs_shared
+from deepspeech_tf.transcription import Transcriber
+from helpers import ORIGINAL, needs_shared, run_script
 
 
 @pytest.fixture(scope="module")
@@ -168,3 +174,87 @@ def test_pauses_are_cut_and_shorter_gaps_are_kept():
         (28800 - 1600, 33600),
         (33600, len(audio)),
     ]
+
+
+def whole_clip_model(**options):
+    """Untrained, so that it writes letters wherever there is sound."""
+    console.configure(log_level=1)
+    config = Config.of(model="jasper", blocks=1, sub_blocks=1, channels=8, kernel_size=3, n_mels=16, stride=3)
+    spec = ModelSpec(config.model, config.features, ENGLISH)
+    weights = {name: weight.numpy() for name, weight in named_weights(build_model(spec)).items()}
+    weights["output/bias"][:] = 0  # the blank would win every frame
+    strategy = tf.distribute.OneDeviceStrategy("/CPU:0")
+    return Transcriber(spec, weights, GreedyDecoder(ENGLISH), strategy, **options)
+
+
+def hiss(seconds):
+    return np.random.default_rng(0).normal(0, 0.1, 16000 * seconds).astype(np.float32)
+
+
+def text_of(model, samples):
+    stream = model.stream()
+    stream.feed(samples)
+    return stream.finish().text
+
+
+def test_a_model_that_cannot_stream_says_so_once_and_gives_text_at_each_pause(capsys):
+    model = whole_clip_model(split_at_pauses=True)
+    stream, chunk = model.stream(), hiss(1)
+    stream.feed(chunk)
+    assert stream.partial() == ""
+    chunk[:] = 0  # as a sound card's buffer is filled again
+    stream.feed(chunk)
+    assert stream.partial() == text_of(model, np.concatenate([hiss(1), chunk])) != ""
+    assert stream.partial() == stream.finish().text
+    assert capsys.readouterr().err.count("text comes only at pauses or at the end") == 1
+    assert model.stream().finish() == Transcript("", (), 0) and text_of(model, hiss(1)[:100]) == ""
+
+
+def test_a_long_recording_is_cut_at_its_pauses_for_a_model_that_cannot_stream(tmp_path, capsys):
+    model, audio = whole_clip_model(), hiss(125)
+    for second in (10, 40, 95):  # the first would leave too short a part
+        audio[second * 16000 : second * 16000 + 6400] = 0
+    soundfile.write(tmp_path / "long.wav", audio, 16000, "FLOAT")
+    whole, stream = model.transcribe(tmp_path / "long.wav"), model.stream()
+    for start in range(0, len(audio), 77777):
+        stream.feed(audio[start : start + 77777])
+    assert stream.finish() == whole
+    parts = np.split(audio, [40 * 16000 + 3200, 95 * 16000 + 3200])
+    assert whole.text == " ".join(text_of(model, part) for part in parts)
+    assert 124.5 < whole.words[-1].end_s <= whole.duration_s == 125
+    assert capsys.readouterr().err.count("is cut at its quietest moments") == 1
+
+
+def test_a_model_that_cannot_stream_holds_only_a_part_of_a_long_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(pauses, "LONGEST_S", 12)
+    model = whole_clip_model()
+    text_of(model, hiss(1))
+    soundfile.write(tmp_path / "long.wav", np.zeros(16000 * 300, np.int16), 16000)
+    tracemalloc.start()
+    assert model.transcribe(tmp_path / "long.wav").duration_s == 300
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * 300 * 16000 * 4
+
+
+def test_a_strategy_of_several_devices_is_used_as_one(tmp_path):
+    csv = make_csv(tmp_path / "clips.csv", 2)
+    result = run_script(
+        *("train", "--train_files", csv, "--test_files", csv, "--checkpoint_dir", tmp_path / "run", "--epochs", 0),
+        *("--n_hidden", 16, "--feature_normalization", "band", "--cpu_replicas", 2),
+        *("--one_shot_infer", read_csv(str(csv))[0].path, "--test_output_file", tmp_path / "o.json"),
+        *("--export_dir", tmp_path / "out", "--export_savedmodel", "false", "--n_steps", 4),
+    )
+    assert result.code == 0, result.err
+    first = min(json.loads((tmp_path / "o.json").read_text()), key=lambda clip: clip["wav_filename"])
+    assert result.out.splitlines()[-1] == first["res"] != ""
+    before_training = result.err.partition("Saving in")[0]
+    assert "clients cannot load this model" in before_training and "--n_steps has no effect" in before_training
+    assert result.err.count("clients cannot load") == 1
+
+
+def test_precision_applies_unless_the_model_streams_and_then_that_is_said(folder, samples, cli):
+    result = cli("transcribe", "--checkpoint_dir", folder / "run", "--precision", "bfloat16", samples[0].path)
+    assert result.out == samples[0].transcript + "\n" and "--precision has no effect" in result.err
+    exact, rounded = (text_of(whole_clip_model(precision=each), hiss(20)) for each in ("float32", "bfloat16"))
+    assert 0 < scoring.score_clip("hiss", exact, rounded, 0).cer < 0.2
