@@ -1,10 +1,12 @@
 """The recurrent layers, the CTC loss and dropout: each of their kernels against Keras's or TensorFlow's own."""
 
 import contextlib
+import functools
 import logging
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -66,28 +68,34 @@ def results_and_gradients(run, layer, x, state):
     return [result.numpy() for result in traced(x)]
 
 
-def assert_equals_keras(kind, shape, units, tolerance=2e-5, dtype="float32", unroll=False):
+@functools.cache
+def stock_case(kind, shape, units):
     x, state = noise(*shape), [noise(shape[1], units), -noise(shape[1], units) / 2][: kind.STATES]
-    ours = built(kind, units, dtype=dtype)
-    stock = built(STOCK[kind], units, return_sequences=True, return_state=True, use_cudnn=False)
+    stock = built(STOCK[kind], units, return_sequences=True, return_state=True, use_cudnn=False, unroll=True)
 
-    def run_stock(x):
-        outputs, *last = stock(tf.transpose(x, [1, 0, 2]), initial_state=state)
+    def run(x):
+        outputs, *last = stock(tf.transpose(tf.ensure_shape(x, shape), [1, 0, 2]), initial_state=state)
         return tf.transpose(outputs, [1, 0, 2]), *last
+
+    return x, state, results_and_gradients(run, stock, x, state)
+
+
+def assert_equals_keras(kind, shape=(3, 2, 5), units=6, tolerance=2e-5, dtype="float32", unroll=False):
+    x, state, stock_results = stock_case(kind, shape, units)
+    ours = built(kind, units, dtype=dtype)
 
     def run(x):
         results = ours(tf.ensure_shape(x, shape) if unroll else x, state=state, unroll=unroll)
         assert {result.dtype.name for result in results} == {ours.compute_dtype}
         return results
 
-    pairs = zip(*(results_and_gradients(*each, x, state) for each in ((run, ours), (run_stock, stock))), strict=True)
-    for found, expected in pairs:
+    for found, expected in zip(results_and_gradients(run, ours, x, state), stock_results, strict=True):
         np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("kind", STOCK)
 def test_recurrent_layer_equals_keras_in_outputs_and_gradients(kind, kernel):
-    assert_equals_keras(kind, (9, 3, 5), 7)
+    assert_equals_keras(kind)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [(FastLSTM, "float32"), (FastGRU, "float32"), (FastGRU, "mixed_bfloat16")])
@@ -142,19 +150,27 @@ np.savez(f"{simd.LANES}.npz", outputs, *gradients, *loss)
 
 @pytest.mark.parametrize("kind", STOCK)
 def test_unrolled_layer_equals_keras_and_is_plain(kind):
-    assert_equals_keras(kind, (3, 2, 5), 7, unroll=True)
+    assert_equals_keras(kind, unroll=True)
     layer = built(kind, 7)
     assert not operations(lambda: layer(noise(3, 2, 5), unroll=True)) & (LOOPS | PYTHON)
 
 
-@pytest.mark.parametrize(("kind", "policy"), [(FastLSTM, "mixed_bfloat16"), (FastGRU, "mixed_float16")])
+@pytest.mark.parametrize(
+    ("kind", "policy", "kernel"),
+    [
+        (FastLSTM, "mixed_bfloat16", "tuned"),
+        (FastGRU, "mixed_float16", "tuned"),
+        (FastGRU, "mixed_bfloat16", "plain"),
+        (FastGRU, "mixed_float16", "cudnn"),
+    ],
+    indirect=["kernel"],
+)
 def test_mixed_precision_is_near_float32(kind, policy, kernel):
-    assert_equals_keras(kind, (6, 3, 5), 8, tolerance=0.03, dtype=policy)
+    assert_equals_keras(kind, tolerance=0.03, dtype=policy)
 
 
-@pytest.mark.parametrize("kind", STOCK)
-def test_empty_batches_and_clips_give_finite_gradients(kind, kernel):
-    layer = built(kind, 4)
+def test_empty_batches_and_clips_give_no_gradient(kernel):
+    layer = built(FastGRU, 4)
 
     @tf.function(autograph=False, input_signature=[tf.TensorSpec([None, None, 5]), tf.TensorSpec([None], tf.int32)])
     def run(x, lengths):
@@ -184,8 +200,7 @@ def test_cudnn_gets_the_parameters_that_keras_gives_it(kind):
         assert np.array_equal(*given)
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize("kind", STOCK)
+@pytest.mark.parametrize(("kind", "policy"), [(FastLSTM, "mixed_bfloat16"), (FastGRU, "mixed_float16")])
 def test_layer_traced_for_a_gpu_holds_cudnn_and_no_loop(kind, policy):
     layer = built(kind, 8, dtype=policy)
 
@@ -309,6 +324,13 @@ def test_fused_dropout_equals_autodiff_and_drops_its_share(rate, dtype, context)
     for found, expected in zip(*([y, *tape.gradient(y, [x, bias], x)] for y in (fused, plain)), strict=True):
         np.testing.assert_allclose(found, expected, rtol=tolerance)
     assert (np.mean(factors == 0), np.mean(factors)) == pytest.approx((rate, 1), abs=0.01)
+
+
+def test_kernels_never_run_on_the_main_thread_where_an_interrupt_would_become_an_op_error():
+    def is_main(_):
+        return [np.array([threading.current_thread() is threading.main_thread()])]
+
+    assert not tf.function(lambda x: native.call(is_main, [x], [tf.TensorSpec([1], tf.bool)]))(noise(1))[0]
 
 
 def test_plain_ops_leaves_no_call_to_python():

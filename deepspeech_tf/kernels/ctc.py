@@ -113,7 +113,7 @@ def ctc_loss(
         log_probs = tf.nn.log_softmax(tf.where(real, logits, 0.0))
         if native.has_gpu() if use_cudnn is None else use_cudnn:
             losses, shares = _on_gpu(log_probs, real, targets)
-        elif native.only_plain_ops():
+        elif not native.usable():
             losses, shares = _on_host(log_probs, real, targets)
         else:
             results = tf.TensorSpec(logits.shape[1:2]), tf.TensorSpec(logits.shape)

@@ -1,7 +1,8 @@
 """LSTM and GRU layers with one set of weights each: cuDNN on a GPU, and a tuned kernel on a CPU.
 
-On a CPU only the recurrent product stays inside the loop over frames. The input product comes before the loop,
-and each weight's gradient after the backward loop, as one large product each.
+The tuned kernel has a twin of standard ops, for graphs that leave the process. In both, only the recurrent product
+stays inside the loop over frames. The input product comes before the loop, and each weight's gradient after the
+backward loop, as one large product each.
 """
 
 from collections.abc import Callable, Sequence
@@ -88,7 +89,7 @@ class _Recurrent(keras.layers.Layer):
             results = self._unrolled(inputs, state)
         elif native.has_gpu() if self.use_cudnn is None else self.use_cudnn:
             results = self._never_empty(self._cudnn, inputs, lengths, state)
-        elif native.only_plain_ops():
+        elif not native.usable():
             results = self._never_empty(self._looped, inputs, lengths, state)
         else:
             results = self._tuned(inputs, state)

@@ -5,13 +5,12 @@ from typing import Any
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
-from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
+from deepspeech_tf.features import CONTEXT_FRAMES
 from deepspeech_tf.kernels import native
 from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.kernels.recurrent import FastLSTM
 from deepspeech_tf.models.layers import TrainPass
 
-WINDOW_SIZE = (2 * CONTEXT_FRAMES + 1) * NUM_COEFFICIENTS
 LAYER_NORM_EPSILON = 1e-12  # DeepSpeech's; Keras's default of 1e-3 moves the logits by 0.6
 _TENSOR_CORE_MULTIPLE = 8
 
@@ -85,7 +84,7 @@ class DeepSpeech1(keras.Model):
     def stream(
         self, windows: tf.Tensor, h: tf.Tensor, c: tf.Tensor, unroll: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """windows [frames, batch, WINDOW_SIZE] and the LSTM's state -> logits and its next state."""
+        """windows [frames, batch, window size] and the LSTM's state -> logits and its next state."""
         return self._layers_on(windows, None, state=[h, c], unroll=unroll)
 
     def _layers_on(self, windows: tf.Tensor, seed: tf.Tensor | None, **lstm_arguments: Any) -> tuple[Any, Any, Any]:
