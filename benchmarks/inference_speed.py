@@ -82,6 +82,7 @@ def compare(arguments: argparse.Namespace, coqui_python: str, folder: Path) -> T
         f"one file of {len(speech) / SAMPLE_RATE:.0f} s, {each}" for each in ("whole command", "model loaded")
     )
     times: Times = {work: {"ours": [], "coqui": []} for work in (evaluate, whole, after)}
+    run([*ours("transcribe", **beam), clips[0].path], folder / "compile.log")  # a first run compiles the kernels
     for number in range(arguments.rounds):
         print(f"Round {number + 1} of {arguments.rounds}; the logs are in {folder}", file=sys.stderr)
         log = folder / "latest.log"
@@ -120,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     peers.add_arguments(parser)
     parser.add_argument("--n_hidden", type=int, default=2048)
-    parser.add_argument("--batches", type=int, default=3, help=f"of {BATCH_SIZE} clips, for evaluate")
+    parser.add_argument("--batches", type=int, default=6, help=f"of {BATCH_SIZE} clips, for evaluate")
     parser.add_argument("--file_seconds", type=int, default=30, help="for transcribe")
     parser.add_argument("--rounds", type=int, default=2)
     try:
