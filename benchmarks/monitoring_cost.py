@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=9)
     args = parser.parse_args()
 
-    from deepspeech_tf.training import loop, meter, phases, signals, window
+    from deepspeech_tf.training import feed, gauges, loop, meter, phases, signals, window
 
     spent_s = 0.0
     rows: list[tuple[float, float, float]] = []  # monitoring, real epoch, bare epoch
@@ -50,6 +50,7 @@ def main() -> None:
         loop.Trainer: ("_read_window",),
         window.StepWindow: ("add",),
         signals.StopRequests: ("check",),
+        gauges.Gauges: ("add_step",),
         meter.Meter: ("start_epoch", "close_bar"),
     }
     for owner, names in watched.items():
@@ -57,13 +58,14 @@ def main() -> None:
             setattr(owner, name, clocked(getattr(owner, name)))
     real_epoch = loop.Trainer._train_epoch
 
-    def both_ways(trainer: loop.Trainer, plan: list[Any]) -> None:
+    def both_ways(trainer: loop.Trainer, clips: Any, plan: list[Any]) -> None:
         def bare() -> None:
-            for batch in trainer.setup.pipeline.batches(trainer.clips, plan):
-                trainer.setup.step(batch, 0, trainer.progress.learning_rate)
+            setup = trainer.setup
+            for update in feed.updates(setup.pipeline, setup.runtime, clips, plan, setup.layout):
+                setup.step(update.passes, 0, trainer.progress.learning_rate)
 
         before_s = spent_s
-        ways = {"real": lambda: real_epoch(trainer, plan), "bare": bare}
+        ways = {"real": lambda: real_epoch(trainer, clips, plan), "bare": bare}
         order = sorted(ways, reverse=len(rows) % 2 == 0)
         seconds = {name: phases.seconds_taken(ways[name]) for name in order}
         rows.append((spent_s - before_s, seconds["real"], seconds["bare"]))

@@ -1,42 +1,31 @@
-"""Does fine-tuning beat training from scratch on ten minutes of a new language?
+"""Does fine-tuning beat training from scratch on ten minutes of a new language, and with which settings?
 
-Trains a source model on one corpus, then trains on a few minutes of another: from scratch, from the source with
-each number of layers dropped, and from a published model with its lower layers frozen. Each corpus is a folder with
-train.csv, dev.csv, test.csv and alphabet.txt. The dev set picks each run's epoch; the test set is scored once a run.
-Finished runs are kept in --work and not repeated.
+The source is a finished run, such as the one that `accuracy.py en_librispeech small-corpus` leaves. The target is a
+folder with train.csv, dev.csv, test.csv and alphabet.txt. Each row changes one thing in the `finetune` recipe. The dev
+set picks each row's checkpoint, and the best row; only that row, the recipe and the run from scratch are tested.
 """
 
 import argparse
-import json
 import random
-import subprocess
-import sys
 from pathlib import Path
-from typing import Any
 
+import runs
+from deepspeech_tf.manifests.csv import read_csv, write_csv
 from measure import describe_cpu
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
-
-from deepspeech_tf.manifests.csv import read_csv, write_csv  # noqa: E402
-from deepspeech_tf.runlog import read_run  # noqa: E402
-
-NETWORK = "--n_hidden 192 --layer_norm"
-SOURCE = f"{NETWORK} --train_batch_size 12 --learning_rate 0.002 --dropout_rate 0.05"
-# One schedule for every row of the small network, so that only the starting weights differ.
-TARGET = (
-    "--train_batch_size 4 --learning_rate 0.002 --dropout_rate 0.25 --epochs 60 --es_min_delta 0.5 "
-    "--early_stop --es_epochs 6 --reduce_lr_on_plateau --plateau_epochs 3 --plateau_reduction 0.3"
-)
-PUBLISHED = (
-    "--drop_source_layers 1 --freeze_source_layers 4 --train_batch_size 1 --learning_rate 0.0002 --dropout_rate 0.05 "
-    "--dev_batch_size 16 --test_batch_size 16 --max_to_keep 1"
-)
+CHANGES = {
+    "finetune": "",
+    "drop 2": "--drop_source_layers 2",
+    "drop 4": "--drop_source_layers 4",
+    "freeze 3": "--freeze_source_layers 3",
+    "rate 0.001": "--learning_rate 0.001",
+    "rate 0.01": "--learning_rate 0.01",
+    "no augmentation": "--augment= --speed_factors=",
+}
 
 
 def subset(corpus: Path, minutes: float, path: Path) -> None:
-    samples = read_csv(str(corpus / "train.csv"))
+    samples = list(read_csv(str(corpus / "train.csv")))
     random.Random(0).shuffle(samples)
     rows, seconds = [], 0.0
     while samples and seconds < minutes * 60:
@@ -46,68 +35,37 @@ def subset(corpus: Path, minutes: float, path: Path) -> None:
     write_csv(path, rows)
 
 
-def train(folder: Path, corpus: Path, train_csv: Path, flags: str, source: Path | None = None) -> dict[str, Any]:
-    if not (folder / "finished.json").exists():
-        print(f"Training {folder.name}; see {folder}.log", file=sys.stderr, flush=True)
-        paths = {
-            "train_files": train_csv,
-            "dev_files": corpus / "dev.csv",
-            "test_files": corpus / "test.csv",
-            "alphabet_config_path": corpus / "alphabet.txt",
-            "load_checkpoint_dir": source or folder,
-            "save_checkpoint_dir": folder,
-            "summary_dir": folder / "summaries",
-            "feature_cache": folder.parent / "features",
-        }
-        command = [sys.executable, str(ROOT / "bin" / "train.py"), "--dev_batch_size=8", "--test_batch_size=8"]
-        with open(f"{folder}.log", "a") as log:
-            command += [*flags.split(), *(f"--{name}={path}" for name, path in paths.items())]
-            subprocess.run(command, stdout=log, stderr=log, check=True)
-    run = read_run(folder)
-    epochs, test = run.events("epoch"), run.events("test")[-1]
-    best = [epoch for epoch in epochs if epoch["best"]][-1]
-    return {
-        "best_epoch": best["epoch"],
-        "epochs": len(epochs),
-        "dev_cer": best["dev_cer"],
-        "test_cer": test["cer"],
-        "test_wer": test["wer"],
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("source_corpus", type=Path)
-    parser.add_argument("target_corpus", type=Path)
-    parser.add_argument("--published", type=Path, help="a full-size model: .tflite, .pb, .pbmm or a checkpoint")
+    parser.add_argument("source", type=Path, help="a save folder")
+    parser.add_argument("target", type=Path)
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--source_epochs", type=int, default=8)
-    parser.add_argument("--published_epochs", type=int, default=4)
-    parser.add_argument("--only", nargs="+", metavar="RUN", help="such as: source scratch drop1 published")
-    parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work" / "transfer")
+    parser.add_argument("--dev_only", action="store_true", help="leave the test set alone, while settings are open")
+    parser.add_argument("--work", type=Path, default=runs.ROOT / "benchmarks" / "work" / "transfer")
     args = parser.parse_args()
 
-    few, source = args.work / "target.csv", args.work / "source"
-    subset(args.target_corpus, args.minutes, few)
-    target = (args.target_corpus, few)
-    runs: dict[str, tuple[Any, ...]] = {
-        "source": (args.source_corpus, args.source_corpus / "train.csv", f"{SOURCE} --epochs {args.source_epochs}"),
-        "scratch": (*target, f"{TARGET} {NETWORK}"),
-        **{f"drop{n}": (*target, f"{TARGET} --drop_source_layers {n}", source) for n in range(1, 6)},
-        "drop1-freeze3": (*target, f"{TARGET} --drop_source_layers 1 --freeze_source_layers 3", source),
+    few = args.work / "target.csv"
+    subset(args.target, args.minutes, few)
+    flags = {name: f"--config finetune --load_checkpoint_dir '{args.source}' {more}" for name, more in CHANGES.items()}
+    flags["from scratch"] = "--config small-corpus --train_batch_seconds 20 --epochs 60"
+    folders = {name: args.work / name.replace(" ", "-") for name in flags}
+    cache = f"--feature_cache '{args.work / 'features'}'"
+    rows = {name: runs.train(folders[name], args.target, f"{flags[name]} {cache}", few) for name in flags}
+    best = min(CHANGES, key=lambda name: rows[name]["dev_cer"])
+    tested = {
+        name: runs.test(folders[name], args.target) for name in {"from scratch", "finetune", best} if not args.dev_only
     }
-    if args.published:
-        runs["published"] = (*target, f"{PUBLISHED} --epochs {args.published_epochs}", args.published)
-    results = {name: train(args.work / name, *run) for name, run in runs.items() if name in (args.only or runs)}
-    (args.work / "results.json").write_text(json.dumps(results, indent=1))
 
-    print(f"{describe_cpu()}\n")
-    print("| Run | Best epoch, of | Dev CER | Test CER | Test WER | Test CER against scratch |\n" + "|---" * 6 + "|")
-    for name, row in results.items():
-        compared = "scratch" in results and name not in ("source", "scratch")
-        change = f"{row['test_cer'] / results['scratch']['test_cer'] - 1:+.0%}" if compared else ""
-        rates = " | ".join(f"{row[key]:.1%}" for key in ("dev_cer", "test_cer", "test_wer"))
-        print(f"| {name} | {row['best_epoch']}, {row['epochs']} | {rates} | {change} |")
+    print(f"{describe_cpu()}\n\n| Run | Dev CER | Test CER | Test WER | Against scratch |\n" + "|---" * 5 + "|")
+    for name, row in rows.items():
+        cells = ["", "", ""]
+        if test := tested.get(name):
+            cells = [
+                f"{test['cer']:.1%}",
+                f"{test['wer']:.1%}",
+                f"{test['cer'] / tested['from scratch']['cer'] - 1:+.0%}",
+            ]
+        print(f"| {name} | {row['dev_cer']:.1%} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ _NEEDS = {
     "best_by": "dev_files",
 }
 _NEEDS_CHOICE = {
-    "weight_decay": ("optimizer", ("adamw", "novograd")),
+    "weight_decay": ("optimizer", ("adamw", "novograd", "muon")),
     "decay_power": ("lr_schedule", ("polynomial",)),
     "final_learning_rate": ("lr_schedule", ("cosine", "polynomial")),
 }

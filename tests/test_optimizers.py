@@ -44,6 +44,25 @@ def test_adam_follows_deepspeechs_formula_and_only_adamw_decays(optimizer, decay
     np.testing.assert_allclose(after_updates(optimizer=optimizer, epsilon=1e-3, weight_decay=0.3), w, atol=2e-5)
 
 
+@pytest.mark.parametrize("shape", [(3, 2, 4), (4, 6)])
+def test_muon_moves_a_hidden_kernel_by_the_quintic_of_its_singular_values_and_the_output_as_adamw(shape):
+    start, *gradients = np.random.default_rng(1).normal(size=(5, *shape)).astype(np.float32)
+    hidden, output = tf.Variable(start), tf.Variable(START)
+    options = OptimizerOptions(optimizer="muon", weight_decay=0.3)
+    optimizer = build_optimizer({"hidden/kernel": hidden, "output/kernel": output}, options)
+    w, m = start, 0
+    for g, other in zip(gradients, GRADIENTS, strict=True):
+        optimizer.apply([tf.constant(g), tf.constant(other)], tf.constant(0.1), tf.constant(True))
+        m = 0.9 * m + g
+        u, s, v = np.linalg.svd((0.9 * m + g).reshape(-1, shape[-1]), full_matrices=False)
+        s /= np.linalg.norm(s)
+        for _ in range(4):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        w = w * (1 - 0.1 * 0.3) - 0.1 * 0.2 * np.sqrt(6) * (u * s @ v).reshape(shape)
+    np.testing.assert_allclose(hidden, w, atol=1e-5)
+    assert np.array_equal(output, after_updates(optimizer="adamw", weight_decay=0.3))
+
+
 @pytest.mark.parametrize("limit", [0, 0.5])
 def test_optimiser_gets_the_clipped_mean_gradient(limit):
     step, batch = make_step(gradient_clip_norm=limit), make_batch([12, 10])

@@ -23,7 +23,7 @@ def test_dropout_depends_on_the_step_and_nothing_else(network):
     assert first == again != next_step
 
 
-@pytest.mark.parametrize("options", [{"optimizer": "adamw", **QUARTZNET}, {"optimizer": "novograd"}])
+@pytest.mark.parametrize("options", [{"optimizer": "muon", **QUARTZNET}, {"optimizer": "novograd"}])
 def test_neither_a_rehearsal_nor_a_nonfinite_gradient_changes_anything(options):
     step, batch = make_step(**options), make_batch([12, 10])
     before = snapshot(step)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from deepspeech_tf import __version__, console
+from deepspeech_tf import __version__, console, recipes
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
 from deepspeech_tf.config.load import Config, build_section, with_yaml
@@ -63,6 +63,7 @@ class Command:
             f"--{name}"
             for name, value in given.items()
             if name not in own and not known[name].no_effect and (name in typed or value != known[name].default)
+            if name in typed or given.get("config") not in recipes.names()  # a recipe is known to be for training
         ]
         if unused:
             log.warning("No effect on %s, which has no use for them: %s.", self.name, ", ".join(unused))

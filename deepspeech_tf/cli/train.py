@@ -1,11 +1,17 @@
 """`train`: train, then test, then export."""
 
+import sys
+
+from deepspeech_tf import console
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.load import Config
 
 
 def _show(result: str) -> None:
-    print(result, flush=True)
+    try:
+        print(result, flush=True)
+    except BrokenPipeError:  # whoever read the results has gone, but the record and the export are still to come
+        console.discard(sys.stdout)
 
 
 def run_job(invocation: Invocation) -> int:

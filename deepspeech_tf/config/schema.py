@@ -172,7 +172,7 @@ class DropoutOptions:
 class OptimizerOptions:
     """Optimiser and schedule"""
 
-    optimizer: str = option("adam", "The update rule.", choices=("adam", "adamw", "novograd"))
+    optimizer: str = option("adam", "The update rule.", choices=("adam", "adamw", "novograd", "muon"))
     learning_rate: float = option(
         0.001, "The highest rate. On resuming, a changed value beats the stored one.", above=0
     )
@@ -182,9 +182,7 @@ class OptimizerOptions:
     beta1: float = option(0.9, "Decay of the mean gradient.", minimum=0, below=1)
     beta2: float = option(0.999, "Decay of the squared gradient.", minimum=0, below=1)
     epsilon: float = option(1e-8, "Keeps the division by the gradient's size finite.", above=0)
-    weight_decay: float = option(
-        0.01, "adamw and novograd: pull of the weights towards zero, times the rate.", minimum=0
-    )
+    weight_decay: float = option(0.01, "All but adam: pull of the weights towards zero, times the rate.", minimum=0)
     gradient_clip_norm: float = option(
         400.0, "Scale the gradient down to at most this global norm. 0: never.", minimum=0
     )

@@ -1,22 +1,25 @@
-# From scratch on 1 to 20 hours of any language.
+# From scratch on 1 to 20 hours of any language: a QuartzNet of 1.2 M weights, with one output every 30 ms.
 model: quartznet
 blocks: 5
 sub_blocks: 2
 channels: 256
-kernel_size: 11
+kernel_size: 9
 stride: 3
+n_mels: 40
+feature_win_len: 25
 dropout_rate: 0.1
 speed_factors: 0.9,1,1.1
-augment: spec_augment[freq_masks=2,freq_width=10,time_masks=0,time_masks_per_second=0.7,time_width=150]
-optimizer: adamw
-learning_rate: 0.003
+augment: spec_augment[freq_masks=2,freq_width=6,time_masks_per_second=0.7,time_width=120]
+optimizer: muon
+learning_rate: 0.005
 beta2: 0.98
-weight_decay: 0.05
+weight_decay: 0.1
 warmup_epochs: 1
 lr_schedule: cosine
-epochs: 40
-train_batch_seconds: 30
+epochs: 20
+train_batch_seconds: 60
 dev_batch_size: 8
 test_batch_size: 8
 best_by: cer
 average_best: 5
+automatic_mixed_precision: true

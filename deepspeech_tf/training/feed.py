@@ -43,12 +43,14 @@ class Layout:
         size, frames = self.batch_size * self.batches, self.batch_frames * self.batches
         return batching.plan_epoch(clips.frames, size, seed, epoch, frames)
 
-    def describe(self, frame_s: float) -> str:
+    def describe(self, frame_s: float, clips: int) -> str:
         def amount(times: int) -> str:
             if self.batch_frames:
                 return f"up to {self.batch_frames * times * frame_s:g} s of padded audio"
             return count(self.batch_size * times, "clip")
 
+        if self.batch_size * self.batches > clips:
+            return f"all {count(clips, 'clip')}, which are fewer than the {amount(self.batches)} asked for"
         if self.batches == 1:
             return amount(1)
         return (

@@ -89,7 +89,7 @@ class Trainer:
         log.info(
             "Each update is %s, on %s.",
             schedule.describe(setup.config.optimizer, progress.learning_rate, self.options.epochs),
-            setup.layout.describe(setup.spec.features.feature_win_step / 1000),
+            setup.layout.describe(setup.spec.features.feature_win_step / 1000, len(self.clips)),
         )
         # A place within an epoch holds only for the batches that it came from.
         parts = (self.clips.fingerprint(), setup.layout.update_size, self.options.random_seed)

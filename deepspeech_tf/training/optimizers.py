@@ -1,8 +1,9 @@
-"""Adam, AdamW and NovoGrad, on TensorFlow's fused ops: few passes over each weight.
+"""Adam, AdamW, NovoGrad and Muon, on TensorFlow's fused ops: few passes over each weight.
 
 Keras's optimisers make more, and cannot skip an update without a branch that waits for the GPU.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,10 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.schema import OptimizerOptions
+
+# Muon's quintic, from Keller Jordan's description of it. A fifth step would cost a quarter more.
+_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 4
+_ADAM_STEP_SIZE = 0.2  # root mean square, at a rate of 1
 
 
 def _layer(name: str) -> str:
@@ -27,8 +32,8 @@ class Optimizer:
         # Each layer counts its own updates, so that one that thaws late starts as a new one does.
         self._counters = {layer: _zeros([]) for layer in dict.fromkeys(map(_layer, weights))}
         self.state: dict[str, Any] = {}
-        for name, weight in weights.items():
-            self.state |= {f"{name}/{slot}": _zeros(shape) for slot, shape in self._slots(weight).items()}
+        for name in weights:
+            self.state |= {f"{name}/{slot}": _zeros(shape) for slot, shape in self._slots(name).items()}
             self.state[f"{name}/updates"] = self._counters[_layer(name)]
 
     def load(self, stored: Mapping[str, Any]) -> list[str]:
@@ -48,7 +53,7 @@ class Optimizer:
         for name, gradient in zip(self.weights, gradients, strict=True):
             self._update(name, gradient, rate, betas, updates[_layer(name)], go)
 
-    def _slots(self, weight: Any) -> dict[str, Any]:
+    def _slots(self, name: str) -> dict[str, Any]:
         """The name and shape of each variable that is kept for a weight."""
         raise NotImplementedError
 
@@ -61,15 +66,18 @@ class Optimizer:
 class Adam(Optimizer):
     """By DeepSpeech's formula. AdamW first shrinks each weight by the rate times the decay."""
 
-    def _slots(self, weight: Any) -> dict[str, Any]:
-        return {"m": weight.shape, "v": weight.shape}
+    def _slots(self, name: str) -> dict[str, Any]:
+        return dict.fromkeys(("m", "v"), self.weights[name].shape)
+
+    def _decay(self, weight: Any, rate: tf.Tensor) -> None:
+        if self.options.optimizer != "adam" and self.options.weight_decay:
+            tf.raw_ops.AssignVariableOp(resource=weight.handle, value=weight * (1 - rate * self.options.weight_decay))
 
     def _update(
         self, name: str, gradient: tf.Tensor, rate: tf.Tensor, betas: Any, updates: tf.Tensor, go: tf.Tensor
     ) -> None:
         options, weight = self.options, self.weights[name]
-        if options.optimizer == "adamw" and options.weight_decay:
-            tf.raw_ops.AssignVariableOp(resource=weight.handle, value=weight * (1 - rate * options.weight_decay))
+        self._decay(weight, rate)
         tf.raw_ops.ResourceApplyAdam(
             var=weight.handle,
             m=self.state[f"{name}/m"].handle,
@@ -87,8 +95,8 @@ class Adam(Optimizer):
 class NovoGrad(Optimizer):
     """arXiv:1905.11286: momentum of each weight's gradient over its running norm, plus the decay."""
 
-    def _slots(self, weight: Any) -> dict[str, Any]:
-        return {"momentum": weight.shape, "squared_norm": []}
+    def _slots(self, name: str) -> dict[str, Any]:
+        return {"momentum": self.weights[name].shape, "squared_norm": []}
 
     def _update(
         self, name: str, gradient: tf.Tensor, rate: tf.Tensor, betas: Any, updates: tf.Tensor, go: tf.Tensor
@@ -107,5 +115,65 @@ class NovoGrad(Optimizer):
         )
 
 
-def build_optimizer(weights: Mapping[str, Any], options: OptimizerOptions) -> Optimizer:
+class Muon(Adam):
+    """Each hidden kernel moves along its momentum with all singular values made about equal; the rest is AdamW.
+
+    The step is scaled to AdamW's usual size (arXiv:2502.16982), so that one rate and one decay serve both.
+    """
+
+    def __init__(self, weights: Mapping[str, Any], options: OptimizerOptions, dtype: str) -> None:
+        self._dtype = dtype
+        self._by_shape: dict[tuple[int, int], list[str]] = {}  # matrices of one shape are done together
+        output = _layer(list(weights)[-1])
+        for name, weight in weights.items():
+            if name.endswith(("/kernel", "/recurrent_kernel")) and _layer(name) != output:
+                shape = (math.prod(weight.shape[:-1]), weight.shape[-1])
+                self._by_shape.setdefault(shape, []).append(name)
+        self._kernels = {name for names in self._by_shape.values() for name in names}
+        super().__init__(weights, options)
+
+    def _slots(self, name: str) -> dict[str, Any]:
+        return {"velocity": self.weights[name].shape} if name in self._kernels else super()._slots(name)
+
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, go: tf.Tensor) -> None:
+        super().apply(gradients, rate, go)
+        named = dict(zip(self.weights, gradients, strict=True))
+        rate, beta = tf.where(go, rate, 0.0), tf.where(go, self.options.beta1, 1.0)
+        for shape, names in self._by_shape.items():
+            ahead = []  # Nesterov's momentum
+            for name in names:
+                velocity = beta * self.state[f"{name}/velocity"] + named[name]
+                tf.raw_ops.AssignVariableOp(resource=self.state[f"{name}/velocity"].handle, value=velocity)
+                ahead.append(tf.reshape(beta * velocity + named[name], shape))
+            size = rate * _ADAM_STEP_SIZE * math.sqrt(max(shape))
+            for name, step in zip(names, tf.unstack(orthogonalized(tf.stack(ahead), self._dtype)), strict=True):
+                weight = self.weights[name]
+                self._decay(weight, rate)
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=weight.handle, alpha=size, delta=tf.reshape(step, weight.shape)
+                )
+
+    def _update(self, name: str, *rest: Any) -> None:
+        if name not in self._kernels:
+            super()._update(name, *rest)
+
+
+def orthogonalized(matrices: tf.Tensor, dtype: str) -> tf.Tensor:
+    """[count, rows, columns], with each singular value that is not tiny moved to between 0.7 and 1.2."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    norms = tf.math.rsqrt(tf.reduce_sum(tf.square(matrices), [1, 2], keepdims=True) + 1e-20)
+    x = tf.cast(matrices * norms, dtype)
+    a, b, c = _NEWTON_SCHULZ
+    diagonal = tf.eye(min(matrices.shape[1:]), dtype=dtype)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
+        factor = tf.matmul(gram, c * gram + b * diagonal) + a * diagonal
+        x = tf.matmul(x, factor) if tall else tf.matmul(factor, x)
+    return tf.cast(x, tf.float32)
+
+
+def build_optimizer(weights: Mapping[str, Any], options: OptimizerOptions, precision: str = "float32") -> Optimizer:
+    """`weights` run from the bottom layer to the output."""
+    if options.optimizer == "muon":
+        return Muon(weights, options, "bfloat16" if precision == "bfloat16" else "float32")
     return (NovoGrad if options.optimizer == "novograd" else Adam)(weights, options)

@@ -19,7 +19,7 @@ def rate_at(options: OptimizerOptions, peak: float, epochs_done: float, epochs: 
 
 
 def describe(options: OptimizerOptions, peak: float, epochs: int) -> str:
-    name = {"adam": "Adam", "adamw": "AdamW", "novograd": "NovoGrad"}[options.optimizer]
+    name = {"adam": "Adam", "adamw": "AdamW", "novograd": "NovoGrad", "muon": "Muon"}[options.optimizer]
     text = f"{name} at a rate of {peak:g}"
     if options.warmup_epochs:
         text += f", warmed up until epoch {min(options.warmup_epochs, epochs / 2):g} of this run"

@@ -76,7 +76,9 @@ class TrainStep:
         self.averages = {name: weight for name, weight in moving.items() if name not in trainable}
         self._averages = list(self.averages.values())
         with strategy.scope():
-            self.optimizer = build_optimizer({n: w for n, w in moving.items() if n in trainable}, config.optimizer)
+            self.optimizer = build_optimizer(
+                {n: w for n, w in moving.items() if n in trainable}, config.optimizer, model.compute_dtype
+            )
             self.loss_scale = LossScale(needed=model.compute_dtype == "float16")
         self._held: Any = None  # `Sums` of variables, made when an update first takes several passes
         # Replicas in step all finish together, so only the time until each has its gradient tells them apart.

@@ -1,0 +1,69 @@
+"""Running the product's commands as a user does, and reading what they recorded."""
+
+import json
+import resource
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from deepspeech_tf.runlog import read_run  # noqa: E402
+
+
+def command(name: str, log: Path, *words: object) -> str:
+    """Returns its standard output. Its notices are added to `log`."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as notices:
+        line = [sys.executable, str(ROOT / "bin" / f"{name}.py"), *map(str, words)]
+        done = subprocess.run(line, stdout=subprocess.PIPE, stderr=notices, text=True)
+    if done.returncode:
+        sys.exit(f"{name} failed; see {log}")
+    return done.stdout
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def train(folder: Path, corpus: Path, flags: str, train_csv: Path | None = None) -> dict[str, Any]:
+    """Its times and dev figures. It never sees the test set. A finished run is not repeated."""
+    record = folder / "benchmark.json"
+    if not record.exists():
+        print(f"Training {folder.name}; see {folder}.log", file=sys.stderr, flush=True)
+        resumed, started, cpu_before = folder.exists(), time.monotonic(), _cpu_seconds()
+        command(
+            *("train", Path(f"{folder}.log"), *shlex.split(flags), "--max_to_keep", 1),
+            *("--train_files", train_csv or corpus / "train.csv", "--dev_files", corpus / "dev.csv"),
+            *("--alphabet_config_path", corpus / "alphabet.txt"),
+            *("--save_checkpoint_dir", folder, "--summary_dir", folder / "summaries"),
+        )
+        best = [entry for entry in read_run(folder).entries if entry.get("best")][-1]
+        figures = {
+            "minutes": None if resumed else (time.monotonic() - started) / 60,
+            "cpu_minutes": None if resumed else (_cpu_seconds() - cpu_before) / 60,
+            "precision": read_run(folder).events("epoch")[-1]["precision"],
+            **{key: best[key] for key in ("dev_wer", "dev_cer")},
+        }
+        record.write_text(json.dumps(figures))
+    return json.loads(record.read_text())
+
+
+def test(folder: Path, corpus: Path, scorer: Path | None = None) -> dict[str, float]:
+    """The WER and CER of the run's best checkpoint. The test set is scored only once."""
+    results = folder / ("test-scorer.json" if scorer else "test-greedy.json")
+    if not results.exists():
+        command(
+            *("evaluate", Path(f"{folder}.log"), "--checkpoint_dir", folder, "--test_files", corpus / "test.csv"),
+            *("--test_batch_size", 8, "--test_output_file", results, *(("--scorer_path", scorer) if scorer else ())),
+        )
+    clips = json.loads(results.read_text())
+    return {
+        name: sum(clip[f"{unit}_distance"] for clip in clips) / sum(clip[f"{unit}_length"] for clip in clips)
+        for name, unit in (("wer", "word"), ("cer", "char"))
+    }
