@@ -27,7 +27,7 @@ from deepspeech_tf.cluster.servers import Servers
 from deepspeech_tf.cluster.steps import unpacked
 from deepspeech_tf.cluster.topology import Task, Topology
 from deepspeech_tf.cluster.watchdog import COMPUTING, CONNECTING, EXCHANGING, READING
-from deepspeech_tf.console import log, native_noise_hidden
+from deepspeech_tf.console import native_noise_hidden
 from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.memory import out_of_memory_explained
@@ -57,16 +57,19 @@ class _Errands:
     def __init__(self, task: Task, graph: Any, done: queue.SimpleQueue[Any]) -> None:
         self.task, self.graph = task, graph
         self.dealt: collections.deque[int] = collections.deque()  # places in the epoch's plan
-        self._jobs: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, args=(done,), daemon=True).start()
 
     def send(self, **job: Any) -> None:
         self._jobs.put(job)
 
+    def close(self) -> None:
+        self._jobs.put(None)
+
     def _run(self, done: queue.SimpleQueue[Any]) -> None:
-        while True:
+        for job in iter(self._jobs.get, None):
             try:
-                report, vectors = self.graph(tf.constant(json.dumps(self._jobs.get())))
+                report, vectors = self.graph(tf.constant(json.dumps(job)))
                 done.put((self, json.loads(report.numpy()), vectors))
             except Exception as error:
                 done.put(error)
@@ -90,7 +93,6 @@ class Coordinator(Member):
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, task_type="chief", task_id=0)
         with loopback.confined(self.topology), native_noise_hidden():
             self._strategy = tf.distribute.ParameterServerStrategy(resolver)
-        log.info("The chief uses only its CPU. The gradients come from %s.", ", ".join(map(str, self.link.others)))
         return None
 
     def typed_layout(self, layout: Layout) -> Layout:
@@ -102,9 +104,13 @@ class Coordinator(Member):
 
     def publish(self) -> None:
         setup = self.setup
+        self.order("names")  # an errand takes another road than the orders, and must not overtake one
+        self._names = [name for task in self.link.others for name in self.link.receive(task)["value"]]
         with self.watchdog.over(CONNECTING):
             if self._laid_out_for is not setup.step:
                 self._laid_out_for = setup.step
+                for errands in self._errands:
+                    errands.close()
                 self._servers = Servers(self._strategy, named_weights(setup.model), setup.step, setup.config.optimizer)
                 tokens = zip(self.link.others, self._tokens, strict=True)
                 self._errands = [_Errands(task, self._servers.errand(task.index, t), self._done) for task, t in tokens]
@@ -173,9 +179,9 @@ class Coordinator(Member):
         return StepResult(*(tf.constant(report[name]) for name in ("losses", "applied", "rescaled")))
 
     def read(self) -> Reading:
-        totals: dict[str, Work] = {}
-        for work in sorted(self._work, key=lambda work: (len(work.name), work.name)):
-            totals.setdefault(work.name, Work(work.name)).add(work)
+        totals = {name: Work(name) for name in self._names}
+        for work in self._work:
+            totals[work.name].add(work)
         self._work = []
         return Reading(list(totals.values()), [])
 
@@ -186,6 +192,7 @@ class Worker(Member):
         self._readers = ThreadPoolExecutor(min(usable_cores(), 16), "reader")
         self._reading: dict[int, tuple[list[Plan], list[list[Future[Batch]]]]] = {}
         self._epoch = -1
+        self._warm_step: object = None
 
     def connect(self, cards: Sequence[int], cpu_replicas: int) -> Any:
         def errand(job: bytes, weights: np.ndarray) -> tuple[bytes, np.ndarray]:
@@ -203,7 +210,7 @@ class Worker(Member):
         return None
 
     def orders(self) -> dict[str, Callable[..., object]]:
-        return super().orders() | {"errand": self._errand}
+        return super().orders() | {"errand": self._errand, "names": lambda: self.link.answer(self.gauges.names)}
 
     @functools.cached_property
     def _assign(self) -> Any:
@@ -243,7 +250,9 @@ class Worker(Member):
         with self.watchdog.over(COMPUTING), out_of_memory_explained(self._clips, self._plan[positions[0]]):
             losses, vectors = step.local_sums(update.passes, step_at_0 + positions[0])
             applied, rescaled, vector = (each.numpy() for each in step.packed_means(vectors))
-        self.count_step(update, started)
+        if self._warm_step is step:  # the first one sets up
+            self.count_step(update, started)
+        self._warm_step = step
         report = {
             "indices": update.indices.tolist(),
             "seconds": self._clips.seconds[update.indices[update.indices != feed.FILLER]].tolist(),

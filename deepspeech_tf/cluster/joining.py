@@ -15,7 +15,7 @@ from deepspeech_tf.errors import UserError
 PROTOCOL = "deepspeech-tf 1"
 _RETRY_S = 0.1
 
-Admit = Callable[[Task, Wire], None]
+Admit = Callable[[Task, Wire, list[Message]], None]  # with what has followed the introduction
 
 
 def listed(tasks: Sequence[Task]) -> str:
@@ -70,7 +70,7 @@ def gather(topology: Topology, patience_s: float, admit: Admit) -> None:
                     if str(messages[0].get("hello")).startswith("deepspeech-tf"):
                         task = _recognised(topology, messages[0], missing, key.data)
                         missing.remove(task)
-                        admit(task, key.data)
+                        admit(task, key.data, messages[1:])
                     else:
                         key.data.close()
         for key in list(selector.get_map().values()):
@@ -116,4 +116,4 @@ def call(topology: Topology, patience_s: float, admit: Admit) -> None:
                 log.info("Waiting for %s to answer.", chief)
             time.sleep(_RETRY_S)
     wire.send(_introduction(topology))
-    admit(chief, wire)
+    admit(chief, wire, [])

@@ -111,10 +111,8 @@ def _take_part(config: Config, link: Link, show: Show) -> None:
         from deepspeech_tf import job
         from deepspeech_tf.cluster import asynchronous, synchronous
 
-    if cluster.strategy == SYNCHRONOUS:
-        member = synchronous.InStep
-    else:
-        member = asynchronous.Coordinator if link.leads else asynchronous.Worker
+    own_pace = asynchronous.Coordinator if link.leads else asynchronous.Worker
+    member = synchronous.InStep if cluster.strategy == SYNCHRONOUS else own_pace
     if link.leads:
         job.run(config, listings, show, member(link))
     else:

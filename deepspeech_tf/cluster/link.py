@@ -37,6 +37,7 @@ class _Peer:
     task: Task
     wire: Wire
     patience_s: float
+    at_work: bool = False
     inbox: queue.SimpleQueue[Message] = field(default_factory=queue.SimpleQueue)
     gone: threading.Event = field(default_factory=threading.Event)
 
@@ -46,6 +47,7 @@ class Link:
         self.topology, self.options = topology, options
         self.leads = topology.me == topology.chief
         self.undisturbed = threading.Lock()  # the process does not end while this is held
+        self.at_work = False  # on something that others may have to wait for
         self._peers: dict[Task, _Peer] = {}
         self._patience_s = options.worker_timeout
         self._ending = False
@@ -71,6 +73,9 @@ class Link:
     def others(self) -> list[Task]:
         """The workers that the chief gives orders to."""
         return [task for task in self.topology.workers if task != self.topology.chief]
+
+    def others_at_work(self) -> bool:
+        return any(peer.at_work for peer in list(self._peers.values()))
 
     def tell(self, task: Task, **message: Any) -> None:
         self._peers[task].wire.send(message)
@@ -135,13 +140,15 @@ class Link:
                 self.tell(self.topology.chief, warning=record.getMessage()[:10_000])
         return True
 
-    def _admit(self, task: Task, wire: Wire) -> None:
+    def _admit(self, task: Task, wire: Wire, early: list[Message]) -> None:
         peer = self._peers[task] = _Peer(task, wire, self.options.worker_timeout)
         self.claim_signals()
-        threading.Thread(target=self._watch, args=(peer,), daemon=True).start()
+        threading.Thread(target=self._watch, args=(peer, early), daemon=True).start()
 
-    def _watch(self, peer: _Peer) -> None:
+    def _watch(self, peer: _Peer, early: list[Message]) -> None:
         try:
+            for message in early:
+                self._take(peer, message)
             problem = self._listen(peer)
         except EOFError:
             problem = "has died, or the network to it has failed: its connection closed."
@@ -158,7 +165,9 @@ class Link:
             while silent_s < peer.patience_s:
                 if time.monotonic() - beaten >= TICK_S:
                     beaten = time.monotonic()
-                    peer.wire.send({"patience": self._patience_s, "stop": self._stop_wanted}, patient=False)
+                    at_work = self.at_work or (self.leads and self.others_at_work())
+                    beat = {"patience": self._patience_s, "stop": self._stop_wanted, "at_work": at_work}
+                    peer.wire.send(beat, patient=False)
                 if not selector.select(TICK_S):
                     silent_s += TICK_S
                     continue
@@ -172,7 +181,7 @@ class Link:
 
     def _take(self, peer: _Peer, message: Message) -> None:
         if "patience" in message:
-            peer.patience_s = float(message["patience"])
+            peer.patience_s, peer.at_work = float(message["patience"]), bool(message.get("at_work"))
             if message.get("stop") and self.leads and not (self._stop_wanted or self._ending):
                 self._stop_wanted = True
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -197,8 +206,9 @@ class Link:
         self._ending = True
         if shown:
             start = "\n" if os.isatty(self._stderr) else ""  # after a progress bar
+            kind = "Warning" if code > 128 else "Error"  # the first is a signal
             with contextlib.suppress(OSError):
-                os.write(self._stderr, f"{start}Error: {shown}\n".encode(errors="backslashreplace"))
+                os.write(self._stderr, f"{start}{kind}: {shown}\n".encode(errors="backslashreplace"))
         peers, deadline = list(self._peers.values()), time.monotonic() + _FAREWELL_S
         for peer in peers:
             peer.wire.send({"end": message, "code": code}, patient=False)

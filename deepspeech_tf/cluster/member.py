@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import socket
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,6 @@ from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.doctor.probes import cuda
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.evaluation import pooled
-from deepspeech_tf.manifests.check import SKIPPED_FILE
 from deepspeech_tf.manifests.corpus import ClipSet, Listing
 from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.precision import choose_precision
@@ -87,7 +85,7 @@ class Member(Crew):
 
         options = config.devices
         if not self.computes:
-            plain = {"gpus": "", "cpu_replicas": 1, "automatic_mixed_precision": False, "precision": ""}
+            plain: dict[str, Any] = {"gpus": "", "cpu_replicas": 1, "automatic_mixed_precision": False, "precision": ""}
             options = dataclasses.replace(options, device="cpu", train_cudnn=False, **plain)
         with self.link.may_fall_silent():
             started = runtime.start(options, connect=connect)
@@ -144,7 +142,8 @@ class Member(Crew):
         return self.setup
 
     def _prepare_as_told(self, config: Config, listings: Sequence[Listing], told: dict[str, Any]) -> None:
-        model, features = (build_section(section, told["settings"]) for section in (ModelOptions, FeatureOptions))
+        settings = told["settings"]
+        model, features = build_section(ModelOptions, settings), build_section(FeatureOptions, settings)
         spec = ModelSpec(model, features, Alphabet(tuple(told["labels"]), told["in_bytes"], "the chief's alphabet"))
         folder, data = config.save_dir, config.data
         if not self.topology.on_loopback:  # SQLite must not be shared over a network's disk
@@ -153,10 +152,8 @@ class Member(Crew):
                 Path(data.feature_cache) / own if Path(data.feature_cache).is_dir() else f"{data.feature_cache}-{own}"
             )
             folder, data = folder / own, dataclasses.replace(data, feature_cache=data.feature_cache and str(cache))
-        with tempfile.TemporaryDirectory() as scratch:  # the chief lists the same skipped clips, or they disagree
-            data = dataclasses.replace(data, skipped_clips_file=str(Path(scratch, SKIPPED_FILE)))
-            origin = Origin(spec, Progress.from_stored(told["progress"]))
-            self._build(dataclasses.replace(config, data=data), listings, origin, folder)
+        origin = Origin(spec, Progress.from_stored(told["progress"]))
+        self._build(dataclasses.replace(config, data=data), listings, origin, folder)
 
     def _build(self, config: Config, listings: Sequence[Listing], origin: Origin, folder: Path) -> None:
         def same_precision(found: dict[Task, Any]) -> agreement.Facts:
@@ -171,6 +168,8 @@ class Member(Crew):
         own = {"precision": precision, "devices": self.runtime.used}
         self._precision = self.link.settle(own if self.computes else None, same_precision)["The precision"]
         setup = prepare(config, listings, self.runtime, origin, folder, HalvedStep)
+        if not self.computes:
+            log.info("That is the chief's copy. Training is in %s, on %s.", self._precision, ", ".join(self._devices))
         self.link.settle(agreement.of_corpus(setup.corpus), same_corpus)
         setup.layout, setup.settle = self.typed_layout(setup.layout), self._settle_layout
         self.adopt(setup, self.topology.me.name.removeprefix("the "))

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from deepspeech_tf.cluster.link import RESUMES, TICK_S, Link, sentence
 from deepspeech_tf.console import duration
 
 _SLOWEST_TIMES = 10  # what has been slow before may take so many times as long
+_WORKING_SHARE, _WORKING_PACE = 0.05, 0.1  # time passes slowly for a process that uses so much of a core
 _NETWORK = (
     "Check that each machine can reach every other's port. Between GPUs, NCCL_DEBUG=WARN may say why: name the "
     "network with NCCL_SOCKET_IFNAME, or try NCCL_P2P_DISABLE=1."
@@ -20,22 +22,22 @@ _NETWORK = (
 class Chore(NamedTuple):
     what: str
     advice: str
-    # Of --worker_timeout. Waiting for others gets more, so that one who keeps them waiting is named first.
-    share: float = 1.0
     compiles: bool = False  # the first time has no limit
+    waits: bool = False  # for the others, so the time does not count while one of them is at work
 
 
 READING = Chore("reading its clips", "Check the disk that they are on.")
 COMPUTING = Chore("computing a step", "Run `deepspeech-tf doctor` there.", compiles=True)
 SCORING = Chore("scoring a dev batch", "Check the disk that the clips are on.", compiles=True)
 CONNECTING = Chore("connecting to the others through TensorFlow", _NETWORK)
-EXCHANGING = Chore("exchanging a step with the others, who are all alive", _NETWORK, 1.5, compiles=True)
+EXCHANGING = Chore("exchanging a step with workers that are alive and idle", _NETWORK, compiles=True, waits=True)
 
 
 class Watchdog:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._slowest: dict[Chore, float] = {}  # but for the first time
+        self._slowest: dict[Chore, float] = {}
+        self._times_done: Counter[Chore] = Counter()
         self._current: tuple[Chore, float, float] | None = None  # with its start and its limit
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -56,26 +58,39 @@ class Watchdog:
         options = self._link.options
         limit = math.inf if chore.compiles else max(options.join_timeout, options.worker_timeout)
         if chore in self._slowest:
-            limit = chore.share * max(options.worker_timeout, _SLOWEST_TIMES * self._slowest[chore])
+            limit = max(options.worker_timeout, _SLOWEST_TIMES * self._slowest[chore])
         self._current = chore, time.monotonic(), options.join_timeout if chore is CONNECTING else limit
+        self._link.at_work = not chore.waits
 
     def _finish(self) -> Chore:
         assert self._current
         chore, started, _ = self._current
         taken = time.monotonic() - started
-        self._slowest[chore] = max(self._slowest[chore], taken) if chore in self._slowest else 0.0
-        self._current = None
+        self._times_done[chore] += 1
+        # The first time, with its set-up, stands in only until there is a second.
+        self._slowest[chore] = max(self._slowest[chore], taken) if self._times_done[chore] > 2 else taken
+        self._current, self._link.at_work = None, False
         return chore
 
     def _watch(self) -> None:
         """It counts ticks, as the link does."""
-        watched, age_s = None, 0.0
+        watched, age_s, used_s = None, 0.0, time.process_time()
         while True:
             time.sleep(TICK_S)
-            current = self._current
-            watched, age_s = current, age_s + TICK_S if current is watched else 0.0
-            if current and age_s > current[2]:
-                chore, me = current[0], self._link.topology.me
-                flag = "--worker_timeout" if chore in self._slowest and chore is not CONNECTING else "--join_timeout"
-                problem = f"{sentence(me)} is stuck: it has been {chore.what} for {duration(age_s)}. {chore.advice}"
-                self._link.fail(f"{problem} If it is only slow, raise {flag}. {RESUMES}", 1, own=False)
+            current, used_before_s, used_s = self._current, used_s, time.process_time()
+            if current is None or current is not watched:
+                watched, age_s = current, 0.0
+                continue
+            chore, started, limit_s = current
+            if chore.waits:  # NCCL spins while it waits, so here the processor says nothing
+                age_s = 0.0 if self._link.others_at_work() else age_s + TICK_S
+            else:
+                working = chore is not CONNECTING and used_s - used_before_s > _WORKING_SHARE * TICK_S
+                age_s += TICK_S * (_WORKING_PACE if working else 1)
+            if age_s > limit_s:
+                self._give_up(chore, time.monotonic() - started)
+
+    def _give_up(self, chore: Chore, seconds: float) -> None:
+        flag = "--worker_timeout" if chore in self._slowest and chore is not CONNECTING else "--join_timeout"
+        problem = f"{sentence(self._link.topology.me)} is stuck: it has been {chore.what} for {duration(seconds)}."
+        self._link.fail(f"{problem} {chore.advice} If it is only slow, raise {flag}. {RESUMES}", 1, own=False)

@@ -50,11 +50,11 @@ class Gauges:
         self._devices = runtime.input_devices
         cards = [f"GPU {index}" for index in runtime.gpu_indices]
         own = cards or [f"CPU replica {index}" for index in range(len(self._devices))]
-        self._names = [process] if process and len(own) == 1 else [f"{process} {name}".strip() for name in own]
+        self.names = [process] if process and len(own) == 1 else [f"{process} {name}".strip() for name in own]
         self._meters = GpuMeter.open_all(runtime.gpu_indices) if cards else [None] * len(own)
         if unwatched := [card for card, meter in zip(cards, self._meters, strict=False) if not meter]:
             log.warning("NVML does not answer, so the utilisation of %s cannot be watched.", ", ".join(unwatched))
-        self._work = [Work(name) for name in self._names]
+        self._work = [Work(name) for name in self.names]
         self._sampled = -np.inf
 
     def waiting(self, items: Iterator[T]) -> T:
@@ -72,7 +72,7 @@ class Gauges:
 
     def read(self) -> list[Work]:
         """Since the last reading. It does not wait for any device."""
-        done, self._work = self._work, [Work(name) for name in self._names]
+        done, self._work = self._work, [Work(name) for name in self.names]
         sample_due = time.monotonic() - self._sampled > _GPU_SAMPLE_INTERVAL_S
         for work, device, meter in zip(done, self._devices, self._meters, strict=True):
             peak = tf.config.experimental.get_memory_info(device)["peak"] if device else machine.peak_memory_bytes()
