@@ -233,7 +233,7 @@ def test_export_equals_the_checkpoint(run, cli, clips, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, monkeypatch, capsys):
     tflite, card = export_model(run.spec, run.weights, ExportOptions(str(tmp_path), export_savedmodel=False))
-    samples = speech(clips)
+    samples, _ = soundfile.read(clips / "0.wav", dtype="float32")  # to the last bit what the card reads
     expected = tf.nn.log_softmax(run.logits(samples)).numpy()
     [found] = tflite_log_probabilities(tflite, run.spec, [samples])
     assert (found - expected).std() < 0.1 * expected.std()
