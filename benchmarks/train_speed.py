@@ -186,7 +186,10 @@ def render(results: dict[str, Any]) -> str:
         "| Network | Trainer | Audio seconds per second | Ours, as a multiple | Peak MiB |",
         "|---|---|---:|---:|---:|",
     ]
-    inputs = ["| Network | Audio an epoch | Waiting for input | Padding | Large product |", "|---|---:|---:|---:|---:|"]
+    inputs = [
+        "| Network | Precision | Audio an epoch | Waiting for input | Padding | Large product |",
+        "|---|---|---:|---:|---:|---:|",
+    ]
     for row in results["rows"].values():
         ours = row["epochs"]["ours"]
         for name, epochs in row["epochs"].items():
@@ -204,7 +207,8 @@ def render(results: dict[str, Any]) -> str:
             for key in ("audio_seconds", "padding_share", "product_flops")
         )
         waiting = with_spread([epoch["input_wait_seconds"] / epoch["seconds"] for epoch in ours], ".1%")
-        inputs.append(f"| {row['title']} | {audio_s:,.0f} s | {waiting} | {padding:.1%} | {flops / 1e9:,.0f} GFLOP/s |")
+        figures = f"{audio_s:,.0f} s | {waiting} | {padding:.1%} | {flops / 1e9:,.0f} GFLOP/s"
+        inputs.append(f"| {row['title']} | {ours[0]['precision']} | {figures} |")
     notes = [f"- {NAMES.get(name, name)}: {value}" for name, value in results["setup"].items()]
     notes.append("- Medians, with the lowest and the highest. A multiple compares epochs of the same round.")
     for name, (first, second) in results["seconds_to_first_step"].items():
