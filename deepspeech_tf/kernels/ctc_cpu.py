@@ -94,8 +94,8 @@ def _sweep(
 
         total_power = np.float64(max(rows[frames, 1, last], rows[frames, 1, last - 1]))
         total = 0.0
-        for at in (last, last - 1):
-            total += rows[frames, 0, at] * math.exp((rows[frames, 1, at] - total_power) * _LOG_2)
+        for end in (last, last - 1):
+            total += rows[frames, 0, end] * math.exp((rows[frames, 1, end] - total_power) * _LOG_2)
         if not is_number or total_power < _NEVER / 2:
             losses[clip] = math.inf if is_number else math.nan
             continue
