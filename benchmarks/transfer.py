@@ -47,7 +47,7 @@ def main() -> None:
     few = args.work / "target.csv"
     subset(args.target, args.minutes, few)
     flags = {name: f"--config finetune --load_checkpoint_dir '{args.source}' {more}" for name, more in CHANGES.items()}
-    flags["from scratch"] = "--config small-corpus --train_batch_seconds 20 --epochs 60"
+    flags["from scratch"] = "--config small-corpus --train_batch_seconds 20 --epochs 90"
     folders = {name: args.work / name.replace(" ", "-") for name in flags}
     cache = f"--feature_cache '{args.work / 'features'}'"
     rows = {name: runs.train(folders[name], args.target, f"{flags[name]} {cache}", few) for name in flags}

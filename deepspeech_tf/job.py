@@ -133,7 +133,7 @@ def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: Check
         log.info("%s", old_clients_notice(start.spec))
     setup = crew.prepare(config, listings, start, store.folder)
     spec, progress = setup.spec, setup.progress
-    if progress.epoch < progress.run_start_epoch + config.training.epochs and not progress.stopped_early:
+    if progress.epoch < progress.run_start_epoch + setup.config.training.epochs and not progress.stopped_early:
         crew.rehearse()
     if not start.resumed:
         store.clear_for_new_run()

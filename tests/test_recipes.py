@@ -28,6 +28,14 @@ def test_typed_flags_beat_a_recipe_and_its_rival_options():
     assert (config.training.train_batch_size, config.training.train_batch_seconds, config.training.epochs) == (4, 0, 2)
 
 
+def test_train_hours_set_the_epochs_unless_those_are_given(cli, tmp_path):
+    flags = ("train", "--train_files", make_csv(tmp_path / "train.csv", 1), "--n_hidden", 4, "--max_to_keep", 1)
+    cli(*flags, "--checkpoint_dir", tmp_path / "one", "--train_hours", 9, "--epochs", 1)
+    (epoch,) = events(tmp_path / "one")
+    result = cli(*flags, "--checkpoint_dir", tmp_path / "more", "--train_hours", 23 * epoch["audio_seconds"] / 3600)
+    assert ("a run of 23 epochs" in result.err, len(events(tmp_path / "more"))) == (True, 23)
+
+
 def test_a_file_beats_the_recipe_of_its_name_but_a_corpus_folder_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "an4").mkdir()

@@ -22,7 +22,11 @@ from deepspeech_tf.errors import UserError
 S = TypeVar("S")
 
 # Typing the first must beat a file's value for the second, which would otherwise take its place.
-_RIVALS = (("train_batch_size", "train_batch_seconds"), ("automatic_mixed_precision", "precision"))
+RIVALS = (
+    ("train_hours", "epochs"),
+    ("train_batch_size", "train_batch_seconds"),
+    ("automatic_mixed_precision", "precision"),
+)
 
 
 def build_section(section: type[S], values: Mapping[str, Any]) -> S:
@@ -85,6 +89,11 @@ class Config:
         return dataclasses.replace(self, model=model, features=features, dropout=dropout)
 
     @property
+    def counts_hours(self) -> bool:
+        """Do the epochs follow from --train_hours, once the corpus is known?"""
+        return bool(self.training.train_hours) and "epochs" not in self.given
+
+    @property
     def save_dir(self) -> Path:
         typed = self.checkpoints.save_checkpoint_dir or self.checkpoints.checkpoint_dir
         return Path(typed) if typed else data_home() / "checkpoints"
@@ -121,7 +130,7 @@ def data_home() -> Path:
 def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: bool) -> dict[str, Any]:
     """The typed values over those of their --config file. Those that will do nothing are announced."""
     given = {**(read_yaml(recipes.locate(typed["config"]), known) if typed.get("config") else {}), **typed}
-    for name, rival in _RIVALS:
+    for name, rival in RIVALS:
         if name in typed and rival not in typed:
             given.pop(rival, None)
     if typed.get("checkpoint_dir"):  # it must beat the file's more specific folders too

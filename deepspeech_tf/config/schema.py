@@ -199,6 +199,9 @@ class TrainingOptions:
     """Training"""
 
     epochs: int = option(75, "Epochs of this run. After a finished run, this many more.", minimum=0)
+    train_hours: float = option(
+        0.0, "Unless --epochs is given: as many as it takes to hear this many hours, from 20 to 150.", minimum=0
+    )
     train_batch_size: int = option(
         1, "Clips in a training batch, on each device. auto: as many as fit in memory.", minimum=1, auto=True
     )

@@ -15,7 +15,12 @@ from deepspeech_tf.models.deepspeech2 import DeepSpeech2
 from deepspeech_tf.models.jasper import Jasper
 from deepspeech_tf.models.layers import Composite
 
-_NETWORKS = {"deepspeech1": DeepSpeech1, "deepspeech2": DeepSpeech2, "jasper": Jasper, "quartznet": Jasper}
+_NETWORKS: dict[str, Any] = {
+    "deepspeech1": DeepSpeech1,
+    "deepspeech2": DeepSpeech2,
+    "jasper": Jasper,
+    "quartznet": Jasper,
+}
 
 
 def build_model(
@@ -45,7 +50,7 @@ def build_model(
 
 def named_weights(model: keras.Model, trainable_only: bool = False) -> dict[str, Any]:
     """The model's `tf.Variable`s under the names that checkpoints use, such as "lstm/kernel"."""
-    owners = {}
+    owners: dict[str, Any] = {}
     for layer in model.layers:
         if isinstance(layer, Composite):
             owners |= {f"{layer.name}/{name}": part for name, part in layer.parts.items()}

@@ -121,7 +121,9 @@ class Jasper(keras.Model):
             return Convolution(inputs, row, separable, activation(row), name=name)
 
         first, *rows, wide, pointwise = rows_of(options)
-        self.prologue = single("prologue", spec.features.feature_size, first)
+        # A depthwise kernel with a stride keeps one number of each band, too few for a network as small as ours.
+        inputs, as_published = spec.features.feature_size, separable and not options.channels
+        self.prologue = Convolution(inputs, first, as_published, activation(first), name="prologue")
         self.blocks, widths = [], [first.channels]
         for number, row in enumerate(rows, 1):
             sources, name = widths[self._first_source :], f"block_{number}"

@@ -97,7 +97,7 @@ class Output(keras.layers.Layer):
     def __init__(self, inputs: int, classes: int, use_bias: bool = True, **kwargs: Any) -> None:
         super().__init__(dtype="float32", **kwargs)
         self.kernel = self.add_weight(shape=(inputs, classes), initializer="glorot_uniform", name="kernel")
-        self.bias = self.add_weight(shape=(classes,), initializer="zeros", name="bias") if use_bias else None
+        self.bias: Any = self.add_weight(shape=(classes,), initializer="zeros", name="bias") if use_bias else None
         self.built = True
 
     def call(self, x: tf.Tensor) -> tf.Tensor:

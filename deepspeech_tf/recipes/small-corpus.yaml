@@ -1,4 +1,4 @@
-# From scratch on 1 to 20 hours of any language: a QuartzNet of 1.2 M weights, with one output every 30 ms.
+# From scratch on 1 to 20 hours of any language: a QuartzNet of 1.3 M weights, with one output every 30 ms.
 model: quartznet
 blocks: 5
 sub_blocks: 2
@@ -9,15 +9,15 @@ n_mels: 40
 feature_win_len: 25
 dropout_rate: 0.1
 speed_factors: 0.9,1,1.1
-augment: spec_augment[freq_masks=2,freq_width=6,time_masks_per_second=0.7,time_width=120]
+augment: spec_augment[freq_masks=2,freq_width=6,time_masks_per_second=1,time_width=120]
 optimizer: muon
 learning_rate: 0.005
 beta2: 0.98
 weight_decay: 0.1
 warmup_epochs: 1
 lr_schedule: cosine
-epochs: 20
-train_batch_seconds: 60
+train_hours: 110
+train_batch_seconds: 50
 dev_batch_size: 8
 test_batch_size: 8
 best_by: cer

@@ -125,8 +125,8 @@ def _resume(
         if progress.stopped_early:
             progress.stopped_early, progress.epochs_without_progress = False, 0
         log.info(
-            "The run in %s has finished, after %s. Training %d more.",
-            *(store.folder, count(progress.epoch, "epoch"), config.training.epochs),
+            "The run in %s has finished, after %s. Training %smore.",
+            *(store.folder, count(progress.epoch, "epoch"), f"{config.training.epochs} " * (not config.counts_hours)),
         )
     if config.saving.load_train == "best" and not same_run:
         last = store.open("best", with_optimizer=True)

@@ -27,6 +27,7 @@ from deepspeech_tf.training.progress import Progress
 from deepspeech_tf.training.step import TrainStep
 
 _SMALL_CORPUS_S = 100 * 3600
+_FEWEST_EPOCHS, _MOST_EPOCHS = 20, 150  # for --train_hours
 
 
 @dataclass
@@ -106,6 +107,7 @@ def prepare(
     preflight.check_network(config)
     pipeline = Pipeline(spec, config.data, config.augmentation, folder)
     corpus = usable_clips(config, listings, spec, origin.alphabet_is_fixed, folder)
+    config = _with_epochs(config, corpus.with_role("train")[0])
     weights = origin.resumed.model.weights if origin.resumed else None
     precision = runtime.precision_for(spec.model)
     with runtime.strategy.scope():
@@ -125,6 +127,15 @@ def prepare(
     setup = Setup(config, runtime, spec, corpus, pipeline, model, step, progress, layout)
     _suggest_recipe(setup, origin)
     return setup
+
+
+def _with_epochs(config: Config, clips: ClipSet) -> Config:
+    if not config.counts_hours:
+        return config
+    hours = config.training.train_hours
+    epochs = min(max(round(hours * 3600 / clips.seconds.sum()), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    log.info("--train_hours %g makes a run of %d epochs here. --epochs would override that.", hours, epochs)
+    return dataclasses.replace(config, training=dataclasses.replace(config.training, epochs=epochs))
 
 
 def _transfer(model: keras.Model, config: Config, origin: Origin) -> tuple[str, ...]:

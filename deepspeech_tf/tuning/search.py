@@ -8,7 +8,7 @@ from typing import Any
 
 from deepspeech_tf import files
 from deepspeech_tf.checkpoints.store import CheckpointStore
-from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.load import RIVALS, Config
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.tune import SEARCH_TRIALS, TuneOptions
 from deepspeech_tf.console import count, log
@@ -22,8 +22,6 @@ from deepspeech_tf.tuning.trials import CACHE_NAME, Budget, Trials
 
 _HYPERBAND_SWEEP = 17  # points
 _HYPERBAND_EPOCHS = 9
-# With one of a pair searched, the other must not decide in its place.
-_RIVALS = (("train_batch_size", "train_batch_seconds"), ("automatic_mixed_precision", "precision"))
 
 
 def search(given: Mapping[str, Any], options: TuneOptions) -> str:
@@ -69,7 +67,7 @@ def search(given: Mapping[str, Any], options: TuneOptions) -> str:
 def _base(config: Config, given: Mapping[str, Any], space: Space, objective: str) -> dict[str, Any]:
     """What best.yaml holds besides the searched values."""
     known, searched = options_by_name(Config.sections().values()), [each.name for each in space]
-    overridden = [*searched, *(other for pair in _RIVALS for name, other in (pair, pair[::-1]) if name in searched)]
+    overridden = [*searched, *(other for pair in RIVALS for name, other in (pair, pair[::-1]) if name in searched)]
     left_out = {"config", "load_checkpoint_dir", "auto_input_dataset", *trial_options.FOLDERS, *overridden}
     base = {name: value for name, value in given.items() if name not in left_out and not known[name].no_effect}
     if config.loads_elsewhere and "load_checkpoint_dir" not in searched:
@@ -114,6 +112,8 @@ def _algorithm(options: TuneOptions, space: Space, config: Config) -> str:
     for each in space:
         if each.name == "epochs":
             raise UserError(f"{each.place} Hyperband shares out the epochs itself. Give the most as --epochs.")
+    if config.counts_hours or any(each.name == "train_hours" for each in space):
+        raise UserError("Hyperband shares out a fixed number of epochs, not --train_hours. Give the most as --epochs.")
     if config.training.epochs < _HYPERBAND_EPOCHS:
         raise UserError(
             f"Hyperband first judges a trial after a ninth of --epochs, so it needs at least {_HYPERBAND_EPOCHS}. "

@@ -89,7 +89,9 @@ class Trials:
 
         def watch(events: Events, output: str) -> None:
             self._pass_on_warnings(trial, output)
-            self._tell_time(events, epochs, pause_after or epochs)
+            # With --train_hours, only the run itself knows its length.
+            whole = next((event["last_epoch"] for event in events if event["event"] == "start"), epochs)
+            self._tell_time(events, whole, pause_after or whole)
 
         # Starting `train` on a run that is over would add epochs to it.
         reached = process.has_reached(process.events_in(folder), pause_after)
