@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--minutes", type=float, default=40, help="of audio to train on")
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--precision", default="", help="in place of the recipe's")
     options = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2 or options.epochs < 2:
         parser.error("this needs two cores, and at least two epochs")
@@ -80,16 +80,17 @@ def main() -> None:
         common = [
             *("--config", "small-corpus", "--device", "cpu", "--log_level", "2", "--epochs", str(options.epochs)),
             *("--train_files", str(work / "train.csv"), "--feature_cache", str(work / "features")),
-            *("--precision", options.precision),
+            *("--precision", options.precision) * bool(options.precision),
         ]
         train("two workers, synchronous", common, work)  # fills the caches of features and kernels
+        precision = read_run(next(work.glob("*/metrics.jsonl")).parent).events("epoch")[0]["precision"]
         results: dict[str, list[tuple[float, float]]] = {row: [] for row in ROWS}
         for row in (*ROWS, ALONE):  # the base twice, against the machine's drift
             results[row].append(train(row, common, work))
             print(f"{row}: {results[row][-1][0]:.1f} clips/s", file=sys.stderr)
 
     base = statistics.fmean(speed for speed, _ in results[ALONE])
-    print(f"{describe_cpu()}, {options.precision}\n")
+    print(f"{describe_cpu()}, {precision}\n")
     print("| Run | Computing, ms a step | Clips per second | Efficiency |\n|---|---:|---:|---:|")
     for row, (_, cores, commands) in ROWS.items():
         speed, step = map(statistics.fmean, zip(*results[row], strict=True))

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -192,6 +193,18 @@ def test_the_wire_takes_only_whole_bounded_json_objects(monkeypatch, sent):
             receiver.read()
 
 
+def test_a_server_that_lacks_the_output_layer_keeps_the_same_state_for_its_weights():
+    from deepspeech_tf.backend import tf
+    from deepspeech_tf.cluster.servers import _Shard
+    from deepspeech_tf.training.optimizers import build_optimizer
+
+    weights = {name: tf.Variable(tf.ones([2, 2])) for name in ("hidden/kernel", "output/kernel")}
+    whole = build_optimizer(weights, Config.of(optimizer="muon").optimizer)
+    step, strategy = SimpleNamespace(optimizer=whole, averages={}), tf.distribute.get_strategy()
+    shards = [_Shard(strategy, {name: weight}, step, "float32") for name, weight in weights.items()]
+    assert {name for shard in shards for name in shard.state} == {*weights, *whole.state}
+
+
 def busy(share):
     return [GpuSample(share, 1, 2, ())]
 
@@ -203,7 +216,7 @@ def busy(share):
         ({"busy_seconds": 2.0}, "GPU 2 is a straggler: its step takes 200 ms, and the others' 100 ms."),
         ({"input_wait_seconds": 1.0}, "GPU 2 is a straggler: it waits 100 ms a step for input"),
         ({"steps": 3, "clips": 24}, "GPU 2 is a straggler: its step takes 333 ms"),  # under a parameter server
-        ({"clips": 0, "busy_seconds": 0.1}, "GPU 2 is mostly idle: it gets 0.0 clips a step, and the others 8.0."),
+        ({"clips": 0, "busy_seconds": 0.1}, "GPU 2 is mostly idle: it gets 0.0 clips a step, and another 8.0."),
         ({"steps": 0, "clips": 0}, "GPU 2 is idle: it has finished no step."),
         ({"gpu": busy(0.05)}, "GPU 2 is mostly idle: it is busy 5% of the time, and the others 90%."),
     ],

@@ -19,13 +19,15 @@ pytestmark = needs_linux
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}
 TINY_QUARTZNET = ("--config", "small-corpus", "--blocks", 1, "--sub_blocks", 1, "--channels", 16, "--stride", 2)
 
-# The `train` command, on a slow disk, noting which training clips it reads.
+# The `train` command, noting which training clips it reads. With DELAY, on a slow disk and with room for one clip.
 SLOW_READER = """
 import os, sys, time
+from deepspeech_tf.backend import tf
 from deepspeech_tf.cli.main import main
+from deepspeech_tf.cluster.steps import HalvedStep
 from deepspeech_tf.pipeline import Pipeline
 
-load = Pipeline.load
+load, local_sums = Pipeline.load, HalvedStep.local_sums
 
 def noted(self, clips, indices, draws):
     if draws:
@@ -34,7 +36,12 @@ def noted(self, clips, indices, draws):
             notes.write("".join(f"{draws.epoch}:{index} " for index in indices))
     return load(self, clips, indices, draws)
 
-Pipeline.load = noted
+def cramped(self, passes, step):
+    if float(os.environ["DELAY"]) and len(passes[0][0].batch.lengths) > 1:
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+    return local_sums(self, passes, step)
+
+Pipeline.load, HalvedStep.local_sums = noted, cramped
 sys.exit(main(["train", *sys.argv[1:]]))
 """
 
@@ -75,8 +82,8 @@ def test_two_workers_in_step_resume_a_run_and_end_as_one_process_does(cli, start
 
     own = "--strategy", "multi_worker", "--train_batch_size", 2, "--gradient_accumulation", 2, "--epochs", 2
     after = "--one_shot_infer", next(tmp_path.glob("*.opus"))
-    chief, other = by_hand(start, tmp_path, {"worker": addresses(2)}, (*flags, *own, *after), {("worker", 1): 1.0})
-    chief.ends_with(0, "Resuming from", "train too", "worker 1 is a straggler: it waits", "in all", "Test on")
+    chief, other = by_hand(start, tmp_path, {"worker": addresses(2)}, (*flags, *own, *after), {("worker", 1): 0.4})
+    chief.ends_with(0, "run in 2 parts", "train too", "worker 1 is a straggler: it waits", "in all", "Test on")
     other.ends_with(0)
     assert "Test on" not in other.said
     assert [path.name for path in (tmp_path / "elsewhere").iterdir()] == ["features.sqlite"]
@@ -88,7 +95,9 @@ def test_two_workers_in_step_resume_a_run_and_end_as_one_process_does(cli, start
             assert found[name] == pytest.approx(expected[name], rel=1e-4), name
     for name, value in stored(tmp_path / "alone").model.weights.items():
         np.testing.assert_allclose(stored(tmp_path / "run").model.weights[name], value, atol=1e-5, err_msg=name)
-    assert sorted(itertools.chain(*read_by_each(tmp_path))) == sorted(f"{e}:{n}" for e in (1, 2) for n in range(30))
+    read = list(itertools.chain(*read_by_each(tmp_path)))
+    assert set(read) == {f"{e}:{n}" for e in (1, 2) for n in range(30)}
+    assert len(read) == 2 * 32  # each epoch's short update has two fillers
     quick, slow = together[-1]["workers"]
     assert (quick["name"], slow["name"]) == ("worker 0", "worker 1")
     assert slow["input_wait_seconds"] > quick["input_wait_seconds"]
@@ -165,7 +174,7 @@ def test_two_parameter_servers_update_as_one_process_does_and_a_killed_one_is_na
         "--train_batch_size",
         8,
         "--optimizer",
-        "novograd",
+        "muon",
         "--load_checkpoint_dir",
         source,
     )

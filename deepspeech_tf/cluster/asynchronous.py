@@ -111,7 +111,8 @@ class Coordinator(Member):
                 self._laid_out_for = setup.step
                 for errands in self._errands:
                     errands.close()
-                self._servers = Servers(self._strategy, named_weights(setup.model), setup.step, setup.config.optimizer)
+                precision = "float32" if self.on_gpu else self.precision  # what suits a GPU may not suit the servers
+                self._servers = Servers(self._strategy, named_weights(setup.model), setup.step, precision)
                 tokens = zip(self.link.others, self._tokens, strict=True)
                 self._errands = [_Errands(task, self._servers.errand(task.index, t), self._done) for task, t in tokens]
             self._servers.load()

@@ -8,7 +8,6 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.cluster.steps import packed, unpacked
-from deepspeech_tf.config.schema import OptimizerOptions
 from deepspeech_tf.training.optimizers import build_optimizer
 from deepspeech_tf.training.step import TrainStep, move_averages
 
@@ -18,21 +17,23 @@ _CHIEF = "/job:chief/replica:0/task:0/device:CPU:0"
 class _Shard:
     """What one server holds. Each weight's optimiser state lies beside it."""
 
-    def __init__(self, strategy: Any, weights: dict[str, Any], step: TrainStep, options: OptimizerOptions) -> None:
+    def __init__(self, strategy: Any, weights: dict[str, Any], step: TrainStep, precision: str) -> None:
         self.weights = weights
         first = next(iter(weights.values()))
         self.device = first.device
-        trained = {name: weight for name, weight in weights.items() if name in step.optimizer.weights}
-        self.averages = {name: weight for name, weight in weights.items() if name in step.averages}
+        self._trained = {name: weights[name] for name in step.optimizer.weights if name in weights}
+        self._averages = {name: weight for name, weight in weights.items() if name in step.averages}
         with strategy.scope(), strategy.extended.colocate_vars_with(first):
-            self.optimizer = build_optimizer(trained, options)
-        self.moving = {**trained, **self.averages}
-        self.state = {**weights, **self.optimizer.state}
+            # An optimiser takes its last weight's layer for the output layer, which may lie on another server.
+            last = {f"{list(step.optimizer.weights)[-1]}/stand_in": tf.Variable(0.0, trainable=False)}
+            self._optimizer = build_optimizer(self._trained | last, step.optimizer.options, precision)
+        self.moving = self._trained | self._averages
+        self.state = weights | {name: kept for name, kept in self._optimizer.state.items() if "/stand_in/" not in name}
 
     def apply(self, vector: tf.Tensor, rate: tf.Tensor) -> None:
-        parts, trained = unpacked(vector, _shapes(self.moving)), len(self.optimizer.weights)
-        self.optimizer.apply(parts[:trained], rate, tf.constant(True))
-        move_averages(list(self.averages.values()), parts[trained:], tf.constant(True))
+        parts, trained = unpacked(vector, _shapes(self.moving)), len(self._trained)
+        self._optimizer.apply([*parts[:trained], tf.zeros([])], rate, tf.constant(True))
+        move_averages(list(self._averages.values()), parts[trained:], tf.constant(True))
 
 
 def _shapes(variables: Mapping[str, Any]) -> list[tf.TensorShape]:
@@ -40,7 +41,7 @@ def _shapes(variables: Mapping[str, Any]) -> list[tf.TensorShape]:
 
 
 class Servers:
-    def __init__(self, strategy: Any, weights: Mapping[str, Any], step: TrainStep, options: OptimizerOptions) -> None:
+    def __init__(self, strategy: Any, weights: Mapping[str, Any], step: TrainStep, precision: str) -> None:
         """Laid out like the chief's own `weights` and `step`, which `load` copies there and `fetch` brings back."""
         self._own, self._names = {**weights, **step.optimizer.state}, list(weights)
         self._moving = {**step.optimizer.weights, **step.averages}
@@ -51,7 +52,7 @@ class Servers:
                 variable = tf.Variable(functools.partial(tf.zeros, weights[name].shape), trainable=False)
                 by_device.setdefault(variable.device, {})[name] = variable
         self._shards = [
-            _Shard(strategy, {name: held[name] for name in weights if name in held}, step, options)
+            _Shard(strategy, {name: held[name] for name in weights if name in held}, step, precision)
             for held in by_device.values()
         ]
         self._updated = [shard for shard in self._shards if shard.moving]

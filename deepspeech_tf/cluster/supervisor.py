@@ -167,11 +167,11 @@ def _outcome(children: Sequence[_Child], ended: Sequence[_Child], signals: Seque
         own, lines = child.process.returncode, child.last_lines()
         shown = f" Its last lines:\n{lines}" if lines else ""
         if own < 0:
-            causes = {
+            causes: dict[int, str] = {
                 signal.SIGKILL: ", perhaps because memory ran out",
                 signal.SIGBUS: ", perhaps for lack of shared memory (Docker: --shm-size=1g)",
             }
-            how = f"signal {-own} ({signal.strsignal(-own)}){causes.get(-own, '')}"  # type: ignore[call-overload]
+            how = f"signal {-own} ({signal.strsignal(-own)}){causes.get(-own, '')}"
             log.error(
                 "%s", f"{sentence(child.name)} was killed by {how}.{f' {RESUMES}' * (child is children[0])}{shown}"
             )

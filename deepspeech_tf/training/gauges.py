@@ -67,6 +67,8 @@ class Gauges:
 
     def add_step(self, clips: np.ndarray, busy_seconds: np.ndarray) -> None:
         """Both are [local replicas]."""
+        if not any(self._devices):  # logical CPUs take turns on one processor, so none is slower than another
+            busy_seconds = np.full(len(clips), busy_seconds.max())
         for work, number, seconds in zip(self._work, clips.tolist(), busy_seconds.tolist(), strict=True):
             work.add(Work("", 1, number, seconds))
 

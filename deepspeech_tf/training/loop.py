@@ -121,7 +121,7 @@ class Trainer:
                 update = self.crew.next_update()
                 done = epochs_done(position + 0.5)
                 self._rate = schedule.rate_at(setup.config.optimizer, progress.learning_rate, done, epochs)
-                with out_of_memory_explained(clips, plan[position]):
+                with out_of_memory_explained(clips, plan[position]), self.crew.hang_named():
                     self._in_step = True
                     window.add(update.indices, self._step(update))
                     progress.step += 1

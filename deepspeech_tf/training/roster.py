@@ -77,10 +77,10 @@ def _clips_a_step(work: Work) -> float:
 def _idle(work: Work, others: Sequence[Work]) -> str:
     if not work.steps:
         return f"{work.name} is idle: it has finished no step. It is far slower, or an epoch has too few batches."
-    usual = statistics.median(map(_clips_a_step, others))
+    usual = max(map(_clips_a_step, others))
     if _clips_a_step(work) < _IDLE_RATIO * usual:
         return (
-            f"{work.name} is mostly idle: it gets {_clips_a_step(work):.1f} clips a step, and the others {usual:.1f}. "
+            f"{work.name} is mostly idle: it gets {_clips_a_step(work):.1f} clips a step, and another {usual:.1f}. "
             "The updates hold too few clips to share out. Use larger batches, or fewer devices."
         )
     own, theirs = mean_utilisation(work.gpu), [mean_utilisation(other.gpu) for other in others]
