@@ -70,6 +70,8 @@ def evaluator_for(
     config: Config, listings: Sequence[Listing], devices: Runtime, spec: ModelSpec, weights: Mapping[str, np.ndarray]
 ) -> tuple[Evaluator, Corpus]:
     pipeline = Pipeline(spec, config.data)
+    if config.devices.memory_limit_gb and not devices.on_gpu:
+        log.warning("On a CPU, --memory_limit_gb limits only training.")
     corpus, precision = usable_clips(config, listings, spec), devices.precision_for(spec.model)
     with devices.strategy.scope():
         model = build_model(spec, weights, precision=precision)
@@ -137,7 +139,7 @@ def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: Check
         crew.rehearse()
     if not start.resumed:
         store.clear_for_new_run()
-    runlog.rewind(store.folder, progress.epoch, progress.step)
+    runlog.rewind(store.folder, progress.epoch, progress.step, progress.averaged_at)
     resolved = dataclasses.replace(
         setup.config,
         text=dataclasses.replace(config.text, bytes_output_mode=spec.alphabet.bytes_mode),

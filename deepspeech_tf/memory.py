@@ -11,7 +11,17 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.corpus import ClipSet
 
 # A GPU that is full often fails in these words, and not as "resource exhausted".
-_LIKELY_MEMORY = ("Rnn", "Dst tensor is not initialized", "dnn implementation", "out of memory")
+_LIKELY_MEMORY = (
+    "Rnn",
+    "Dst tensor is not initialized",
+    "dnn implementation",
+    "out of memory",
+    "No algorithm",
+    "launch fail",
+    "Failed to allocate",
+    "No DNN",
+)
+_VAGUE_ERRORS = (tf.errors.InternalError, tf.errors.UnknownError, tf.errors.NotFoundError)
 _OTHER_USERS = "`deepspeech-tf doctor` lists what else holds a GPU's memory."
 
 
@@ -26,7 +36,7 @@ def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | 
     """Give the batch, if the work is on one."""
     try:
         yield
-    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, tf.errors.UnknownError) as error:
+    except (tf.errors.ResourceExhaustedError, *_VAGUE_ERRORS) as error:
         cause, more = "Memory ran out", _OTHER_USERS
         if not isinstance(error, tf.errors.ResourceExhaustedError):
             words = [line.strip() for line in error.message.splitlines() if any(w in line for w in _LIKELY_MEMORY)]

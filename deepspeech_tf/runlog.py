@@ -80,14 +80,15 @@ def _entries(path: Path) -> Iterator[dict[str, Any]]:
             yield entry
 
 
-def rewind(folder: Path, epoch: int, step: int) -> None:
+def rewind(folder: Path, epoch: int, step: int, averaged_at: int = 0) -> None:
     """Forget what happened after the checkpoint that a run resumes from, as it will happen again."""
     path = folder / METRICS_FILE
     if path.exists():
+        latest = {"epoch": epoch, "average": averaged_at}
         kept = (
             entry
             for entry in _entries(path)
-            if entry.get("step", 0) <= step and (entry["event"] != "epoch" or entry["epoch"] <= epoch)
+            if entry.get("step", 0) <= step and entry.get("epoch", 0) <= latest.get(entry["event"], math.inf)
         )
         files.write_text(path, "".join(map(_line, kept)))
 

@@ -7,7 +7,7 @@ from corpora import TINY, events, make_csv, stored
 from deepspeech_tf import machine
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.option import AUTO
-from deepspeech_tf.memory import OutOfMemory
+from deepspeech_tf.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.training.feed import Layout
 from deepspeech_tf.training.fit import HostGuard, search
 from deepspeech_tf.training.step import TrainStep
@@ -95,6 +95,16 @@ def test_clip_that_cannot_fit_stops_the_run_before_step_1(train, tmp_path):
     result = train("run", "--memory_limit_gb", 0.01)
     assert (result.code, "Even one clip does not fit" in result.err, ".opus" in result.err) == (2, True, True)
     assert not list((tmp_path / "run").glob("*.npz"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [(tf.errors.NotFoundError, "No algorithm worked!"), (tf.errors.InternalError, "launch failure")]
+)
+def test_a_full_gpus_other_words_count_as_memory_but_other_errors_do_not(kind, words):
+    with pytest.raises(OutOfMemory, match=words), out_of_memory_explained():
+        raise kind(None, None, words)
+    with pytest.raises(kind), out_of_memory_explained():
+        raise kind(None, None, "no such file")
 
 
 def test_running_out_later_names_the_batch_and_keeps_the_last_save(train, card, tmp_path):

@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.parametrize("model", MODELS), pytest.mark.filterwarnin
 
 
 def ordinary_operations(graph):
-    """Without the other branch of the loss's `If`, which takes a batch that cuDNN's CTC cannot."""
+    """Without the rare branch of an `If`: a batch that cuDNN's CTC cannot take, or a step that times the cards."""
     for operation in graph.get_operations():
         yield operation
         if operation.type in CALLS:
@@ -43,6 +43,7 @@ def traced(model):
     gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
     with mock.patch.object(tf.config, "list_logical_devices", lambda kind=None: [gpu]):
         step = make_step(dropout_rate=0.1, **MODELS[model][0])
+        step.times_replicas = True  # as it does on several cards
         return list(ordinary_operations(step.function.get_concrete_function().graph))
 
 

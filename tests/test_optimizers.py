@@ -123,6 +123,6 @@ def test_average_of_the_best_epochs_is_used_only_if_it_is_better(train, tmp_path
 def test_changing_the_optimiser_or_the_choice_of_best_on_resuming_is_announced(train, tmp_path):
     train("--epochs", 1, "--lr_schedule", "polynomial", "--decay_power", 1)
     assert events(tmp_path / "run")[0]["learning_rate"] == pytest.approx(0.001 / 4)  # the second of two steps
-    notices = train("--epochs", 1, "--optimizer", "novograd", "--best_by", "cer").err
-    assert "no state of --optimizer novograd" in notices
+    notices = train("--epochs", 1, "--optimizer", "novograd", "--best_by", "cer", "--lr_schedule", "constant").err
+    assert "had another --optimizer" in notices
     assert "The --best_by is not the one" in notices

@@ -60,5 +60,7 @@ def test_small_corpus_and_then_finetune_need_no_other_setting_and_give_no_warnin
         ]
         assert (result.code, warnings) == (0, [])
         assert len(events(tmp_path / language / "run", "average")) == 1
-    assert "я" in stored(tmp_path / "ru" / "run").model.alphabet.labels
+    assert "а" in stored(tmp_path / "ru" / "run").model.alphabet.labels
     assert "--config small-corpus" not in first.err
+    forgotten = cli("train", *flags("en"))
+    assert (forgotten.code, "was trained with --optimizer, --lr_schedule" in forgotten.err) == (2, True)

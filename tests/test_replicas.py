@@ -53,7 +53,7 @@ def test_replicas_with_batch_norm_accumulation_and_loss_scaling_hand_on_to_one_d
     assert seen == [(2, "float16", 2, 9), (1, "float32", 7, 9)]
 
 
-@pytest.mark.parametrize(("typed", "chosen"), [("", [0, 1, 2]), ("all", [0, 1, 2]), ("0,2", [0, 2]), ("2, 1", [2, 1])])
+@pytest.mark.parametrize(("typed", "chosen"), [("", [0, 1, 2]), ("all", [0, 1, 2]), ("0,2", [0, 2]), ("2, 1", [1, 2])])
 def test_gpus_are_all_or_those_named(typed, chosen):
     assert choose_gpus(typed, 3) == chosen
 

@@ -225,14 +225,14 @@ def test_phases_are_timed_on_request_and_change_nothing(train, run, tmp_path):
 
 
 def test_out_of_memory_names_the_batch_and_the_same_command_then_finishes(train, run, dev, monkeypatch):
-    def full(*_):
+    def full(*_, **__):
         raise tf.errors.ResourceExhaustedError(None, None, "OOM")
 
     train("--epochs", 1, "--dev_files", dev)
     with monkeypatch.context() as patch:
         patch.setattr(TrainStep, "__call__", full)
         result = train("--epochs", 1, "--load_train", "best")
-    assert (result.code, "The longest is" in result.err, "Halve --train_batch_size" in result.err) == (2, True, True)
+    assert (result.code, "The longest is" in result.err, "Even one clip" in result.err) == (2, True, True)
     assert train("--epochs", 1, "--load_train", "best").code == 0
     assert len(events(run)) == 2
 

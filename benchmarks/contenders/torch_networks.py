@@ -88,6 +88,9 @@ class QuartzNet(nn.Module):
         layers, inputs = [], job["feature_size"]
         for number, row in enumerate(job["rows"]):
             chain = convolution(inputs, **row)
+            if number == 0 and job["model"]["channels"]:  # a small network's first convolution is a full one
+                steps = (1, row["size"]), (1, row["stride"]), (0, row["size"] // 2)
+                chain = [nn.Conv2d(inputs, row["channels"], *steps, bias=False), chain[-1]]
             if 0 < number <= job["model"]["blocks"]:
                 for _ in range(job["model"]["sub_blocks"] - 1):
                     chain += [*activation(row), *convolution(row["channels"], **row)]

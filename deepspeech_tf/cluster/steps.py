@@ -37,7 +37,7 @@ class HalvedStep(TrainStep):
 
     def local_sums(self, passes: Sequence[Pass], step: int) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The losses, and each local replica's `Sums` over the passes, packed."""
-        self.busy_seconds[:] = 0
+        self._restart_timing(step)
         losses, vectors = self._one_pass(self._begin(passes[0]), step, 0)
         for number, shares in enumerate(passes[1:], 1):
             more_losses, more = self._one_pass(self._begin(shares), step, number)
@@ -72,7 +72,7 @@ class HalvedStep(TrainStep):
     def _one_pass(self) -> Any:
         def one_pass(shares: Pass, step: tf.Tensor, number: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
             def on_replica(share: Share) -> tuple[tf.Tensor, tf.Tensor]:
-                losses, sums = self._sums(share, self.train_pass(step, number))
+                losses, sums = self._sums(share, step, number)
                 return losses, packed(tf.nest.flatten(sums))
 
             losses, vectors = zip(*on_replicas(self.strategy, on_replica, shares), strict=True)

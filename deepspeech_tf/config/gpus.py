@@ -13,4 +13,4 @@ def choose_gpus(typed: str, visible: int) -> list[int]:
     if max(map(int, words)) >= visible:
         there = "only card 0 is" if visible == 1 else f"only cards 0 to {visible - 1} are"
         raise UserError(f"--gpus {typed}: {there} visible. It names cards, not how many. Leave it out to use all.")
-    return [int(word) for word in words]
+    return sorted(map(int, words))  # TensorFlow numbers them in that order

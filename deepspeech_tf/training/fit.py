@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from deepspeech_tf import machine
+from deepspeech_tf.backend import tf
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import size_flag
 from deepspeech_tf.config.option import AUTO
@@ -50,6 +51,8 @@ def fit_layout(
 ) -> Layout:
     """No weight changes."""
     if config.training.skip_batch_test and layout.batch_size != AUTO:
+        if config.devices.memory_limit_gb and not runtime.on_gpu:
+            log.warning("On a CPU, --memory_limit_gb acts through the rehearsal, which --skip_batch_test leaves out.")
         return layout
     clips = pipeline.at_slowest(clips)
     longest = np.argsort(-clips.frames, kind="stable")
@@ -65,6 +68,10 @@ def fit_layout(
     wanted = _LARGEST_AUTO if layout.batch_size == AUTO else layout.batch_size
     wanted = min(most, wanted or math.ceil(layout.batch_frames * pipeline.longest_stretch / clips.frames.max()))
     try:
+        if (
+            runtime.on_gpu and not settle
+        ):  # cuDNN and NCCL take memory of their own, which a failed trial leaves none of
+            trial(1, 1)
         fitted = settle(lambda: search(layout, wanted, guarded)) if settle else search(layout, wanted, guarded)
     except OutOfMemory as error:
         raise UserError(
@@ -72,7 +79,12 @@ def fit_layout(
             f"{clips.samples[longest[0]].name}. Cut the longest clips, lower {size_flag(step.spec.model)}, or try "
             f"--automatic_mixed_precision. {error.advice}"
         ) from None
-    _announce(layout, fitted, wanted, len(clips), step.normalizes_batches)
+    for device in filter(None, runtime.input_devices):  # or the peak would be that of a trial that failed
+        tf.config.experimental.reset_memory_stats(device)
+    _announce(layout, fitted, wanted, step.normalizes_batches)
+    updates = len(fitted.plan(clips, 0, 1))
+    if updates < _FEW_UPDATES and (layout.batch_size == AUTO or fitted.replicas > 1):
+        log.warning("An epoch has only %s. Smaller batches may well learn faster.", count(updates, "update"))
     return fitted
 
 
@@ -145,12 +157,10 @@ class HostGuard:
         return last_peak + per_clip * (size - last) / _HEADROOM
 
 
-def _announce(typed: Layout, fitted: Layout, wanted: int, clips: int, batch_norm: bool) -> None:
+def _announce(typed: Layout, fitted: Layout, wanted: int, batch_norm: bool) -> None:
     if typed.batch_size == AUTO:
         why = "the most that fit in memory" if fitted.batch_size < wanted else "which fit, and more are not tried"
         log.info("--train_batch_size auto comes to %s, %s.", count(fitted.batch_size, "clip"), why)
-        if (updates := math.ceil(clips / (fitted.batch_size * fitted.batches))) < _FEW_UPDATES:
-            log.warning("That leaves only %s an epoch. A smaller size may well learn faster.", count(updates, "update"))
     elif fitted.splits > 1:
         log.warning(
             "The heaviest batch does not fit in memory, so each batch is run in %d parts whose gradients are summed. "

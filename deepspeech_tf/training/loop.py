@@ -118,7 +118,8 @@ class Trainer:
         try:
             for position in range(first, len(plan)):
                 self._stop.check()
-                update = self.crew.next_update()
+                with out_of_memory_explained(clips, plan[position]):  # batches are copied to the GPU ahead
+                    update = self.crew.next_update()
                 done = epochs_done(position + 0.5)
                 self._rate = schedule.rate_at(setup.config.optimizer, progress.learning_rate, done, epochs)
                 with out_of_memory_explained(clips, plan[position]), self.crew.hang_named():

@@ -7,17 +7,22 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from deepspeech_tf import runlog
 from deepspeech_tf.alphabet import typed_alphabet
 from deepspeech_tf.checkpoints import foreign, sources
 from deepspeech_tf.checkpoints.archive import Checkpoint
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import Transfer
-from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.load import RIVALS, Config
+from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.config.yaml_file import read_yaml
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.corpus import Listing, alphabet_from_data, transcripts
 from deepspeech_tf.training.progress import Progress, Tally
+
+_METHOD = ("optimizer", "lr_schedule", "train_batch_seconds", "augment", "speed_factors", "best_by", "average_best")
 
 
 @dataclass
@@ -120,6 +125,7 @@ def _resume(
     progress = Progress.from_stored(last.progress)
     _check_same_source(config, progress, separate)
     spec = sources.spec_of(last.model, config, sources.same_alphabet(last.model, store.folder, config))
+    _check_same_method(config, store)
     if finished:
         progress.run_start_epoch = progress.epoch
         if progress.stopped_early:
@@ -158,6 +164,23 @@ def _check_same_source(config: Config, progress: Progress, separate: bool) -> No
         f"{config.save_dir} holds a run that began {began}. To resume it, leave out {flag}. "
         f"To {wanted}, use a new --save_checkpoint_dir."
     )
+
+
+def _check_same_method(config: Config, store: CheckpointStore) -> None:
+    """A checkpoint remembers the network but not how it is trained, so a forgotten --config must not pass unseen."""
+    path, known = store.folder / runlog.CONFIG_FILE, options_by_name(Config.sections().values())
+    try:
+        before = read_yaml(path, known) if path.is_file() else {}
+    except UserError as error:
+        log.warning("This command cannot be compared with the run's last one. %s", error)
+        return
+    given = {*config.given, *(rival for name, rival in RIVALS if name in config.given)}
+    lost = [name for name in _METHOD if name not in given and before.get(name) not in (None, known[name].default)]
+    if lost and config.training.epochs:
+        raise UserError(
+            f"The run in {store.folder} was trained with --{', --'.join(lost)}, which this command lacks. "
+            f"Add its recipe again, or --config {path}, or give those flags new values."
+        )
 
 
 def _settle_rate(config: Config, progress: Progress, same_run: bool) -> None:

@@ -120,8 +120,8 @@ def prepare(
     step = step_kind(model, spec, runtime.strategy, config, frozen)
     if origin.resumed and (fresh := step.load(origin.resumed.optimizer)):
         log.warning(
-            "The checkpoint has no state of --optimizer %s for %s, which were frozen or had another. It starts afresh.",
-            *(config.optimizer.optimizer, ", ".join(fresh)),
+            "%s were frozen or had another --optimizer until now, so their optimiser state starts afresh.",
+            ", ".join(fresh),
         )
     layout = typed_layout(config, runtime.replicas, spec.features.feature_win_step, progress.auto_batch_size)
     setup = Setup(config, runtime, spec, corpus, pipeline, model, step, progress, layout)
@@ -166,7 +166,14 @@ def _transfer(model: keras.Model, config: Config, origin: Origin) -> tuple[str, 
 def _suggest_recipe(setup: Setup, origin: Origin) -> None:
     seconds = float(setup.clips.seconds.sum())
     from_scratch = not (origin.resumed or origin.transfer)
-    if from_scratch and setup.spec.model.model == "deepspeech1" and seconds < _SMALL_CORPUS_S:
+    deepspeech1, recipe = setup.spec.model.model == "deepspeech1", setup.config.general.config
+    if origin.transfer and not (deepspeech1 or recipe or "optimizer" in setup.config.given):
+        log.warning(
+            "The way that the source was trained is not inherited. `--config finetune` has settings to suit it."
+        )
+    if origin.transfer and deepspeech1 and recipe == "finetune" and setup.progress.learning_rate > 0.001:
+        log.warning("The finetune recipe is for small-corpus models. For this one, add --learning_rate 0.0001.")
+    if from_scratch and deepspeech1 and seconds < _SMALL_CORPUS_S:
         log.info(
             "DeepSpeech's network needs hundreds of hours from scratch, and this is %s. `--config small-corpus` learns "
             "far more from so little, unless the model must stream or run in the old DeepSpeech clients.",

@@ -9,6 +9,7 @@ import numpy as np
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.kernels import native
 from deepspeech_tf.kernels.ctc import ctc_loss
 from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.models.layers import TrainPass
@@ -18,6 +19,7 @@ from deepspeech_tf.training.loss_scale import LossScale
 from deepspeech_tf.training.optimizers import build_optimizer
 
 _NORM_MOMENTUM = 0.9  # of batch norm's running averages
+_GPU_TIMED_EVERY = 20  # steps; timing one makes the host wait for the cards
 
 
 class Share(NamedTuple):
@@ -83,8 +85,9 @@ class TrainStep:
         self._held: Any = None  # `Sums` of variables, made when an update first takes several passes
         # Replicas in step all finish together, so only the time until each has its gradient tells them apart.
         self.times_replicas = strategy.num_replicas_in_sync > 1
-        self.busy_seconds = np.zeros(len(strategy.extended.worker_devices))  # in the latest update
+        self.busy_seconds = np.zeros(len(strategy.extended.worker_devices))  # in the latest timed update
         self._pass_began = 0.0
+        self._timed_every = _GPU_TIMED_EVERY if native.has_gpu() else 1
 
         shares = [Share(batch_spec(spec.features), tf.TensorSpec([], tf.bool))] * len(strategy.extended.worker_devices)
         step, rate, commit = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.float32, tf.bool))
@@ -95,7 +98,7 @@ class TrainStep:
     def __call__(self, passes: Sequence[Pass], step: int, rate: float, commit: bool = True) -> StepResult:
         """Without `commit` it does all the same work, and changes nothing."""
         ending = (tf.constant(rate, tf.float32), tf.constant(commit))
-        self.busy_seconds[:] = 0
+        self._restart_timing(step)
         if len(passes) == 1:
             return self.function(self._begin(passes[0]), tf.constant(step, tf.int64), *ending)
         self._make_held()
@@ -150,11 +153,15 @@ class TrainStep:
             losses = self.losses(batch, train_pass)
         return losses, tape.gradient(losses, weights, tf.fill(tf.shape(losses), factor))
 
+    def _restart_timing(self, step: int) -> None:
+        if step % self._timed_every == 0:
+            self.busy_seconds[:] = 0
+
     def _begin(self, shares: Pass) -> list[Share]:
         self._pass_began = time.perf_counter()
         return list(shares)
 
-    def _timed(self, losses: tf.Tensor, last_gradient: tf.Tensor) -> tf.Tensor:
+    def _timed(self, losses: tf.Tensor, last_gradient: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
         """`losses`, once this replica's time is noted. Unlike `tf.timestamp`, it waits for no other replica."""
 
         def note(replica: np.ndarray, _: np.ndarray) -> np.ndarray:
@@ -162,13 +169,21 @@ class TrainStep:
             return np.zeros([], np.float32)
 
         inputs = [tf.distribute.get_replica_context().replica_id_in_sync_group, tf.reshape(last_gradient, [-1])[:1]]
+
+        def noted() -> tf.Tensor:
+            with tf.device("/CPU:0"):
+                zero = tf.ensure_shape(tf.numpy_function(note, inputs, tf.float32, stateful=False), [])
+            return losses + zero
+
+        if self._timed_every == 1:
+            return noted()
         with tf.device("/CPU:0"):
-            zero = tf.ensure_shape(tf.numpy_function(note, inputs, tf.float32, stateful=False), [])
-        return losses + zero
+            ordinary = step % self._timed_every != 0
+        return tf.cond(ordinary, lambda: losses, noted)
 
     def _whole(self, shares: Pass, step: tf.Tensor, rate: tf.Tensor, commit: tf.Tensor) -> StepResult:
         def on_replica(share: Share) -> StepResult:
-            losses, sums = self._sums(share, self.train_pass(step))
+            losses, sums = self._sums(share, step)
             return StepResult(losses, *self._update(sums, rate, commit))
 
         results = on_replicas(self.strategy, on_replica, shares)
@@ -186,7 +201,7 @@ class TrainStep:
 
     def _hold(self, shares: Pass, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
         def on_replica(share: Share) -> tf.Tensor:
-            losses, sums = self._sums(share, self.train_pass(step, number))
+            losses, sums = self._sums(share, step, number)
             kept = tf.cast(number > 0, tf.float32)  # the first pass clears what an earlier update left
             for held, value in zip(tf.nest.flatten(self._held), tf.nest.flatten(sums), strict=True):
                 held.assign(tf.math.multiply_no_nan(held, kept) + value)
@@ -200,14 +215,14 @@ class TrainStep:
 
         return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]
 
-    def _sums(self, share: Share, train_pass: TrainPass) -> tuple[tf.Tensor, Sums]:
-        counts = tf.cast(share.counts, tf.float32)
+    def _sums(self, share: Share, step: tf.Tensor, number: Any = 0) -> tuple[tf.Tensor, Sums]:
+        counts, train_pass = tf.cast(share.counts, tf.float32), self.train_pass(step, number)
         losses, gradients = self.gradients(share.batch, train_pass, counts * self.loss_scale.factor)
         clips = counts * tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
         frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
         measured = {id(variable): value for variable, value in train_pass.statistics}
         if self.times_replicas:
-            losses = self._timed(losses, gradients[0])
+            losses = self._timed(losses, gradients[0], step)
         return losses, Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
 
     def _update(self, sums: Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
