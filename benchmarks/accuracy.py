@@ -19,7 +19,14 @@ def tuned_scorer(folder: Path, corpus: Path) -> Path:
     if not (folder / "test-scorer.json").exists():
         text.write_text("".join(f"{sample.transcript}\n" for sample in read_csv(str(corpus / "train.csv"))), "utf-8")
         runs.command(
-            "build_scorer", log, "--input_txt", text, "--alphabet", corpus / "alphabet.txt", "--package", scorer
+            "build_scorer",
+            log,
+            "--input_txt",
+            text,
+            "--alphabet_config_path",
+            corpus / "alphabet.txt",
+            "--package",
+            scorer,
         )
         flags = ("--checkpoint_dir", folder, "--dev_files", corpus / "dev.csv", "--dev_batch_size", 8)
         (folder / "tuning.txt").write_text(runs.command("tune", log, *flags, "--scorer_path", scorer))
