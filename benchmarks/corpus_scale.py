@@ -26,8 +26,8 @@ import soundfile
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from deepspeech_tf import batching  # noqa: E402
-from deepspeech_tf.config.schema import DataOptions, FeatureOptions  # noqa: E402
+from deepspeech_tf.config.data import DataOptions, FeatureOptions  # noqa: E402
+from deepspeech_tf.inputs import batching  # noqa: E402
 from deepspeech_tf.manifests import probe  # noqa: E402
 from deepspeech_tf.manifests.cache import ClipCache  # noqa: E402
 from deepspeech_tf.manifests.check import check_corpus  # noqa: E402

@@ -22,7 +22,8 @@ from rapidfuzz.distance import Levenshtein
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from deepspeech_tf.alphabet import Alphabet, read_alphabet
-from deepspeech_tf.config.schema import DecodingOptions, TextOptions
+from deepspeech_tf.config.data import TextOptions
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.scorer import DEFAULT_ALPHA, DEFAULT_BETA, ScorerOptions
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.lm.build import build_scorer

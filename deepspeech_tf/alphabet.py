@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deepspeech_tf import files, text
-from deepspeech_tf.config.schema import TextOptions
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 

@@ -14,11 +14,11 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.scoring import ClipResult, Evaluation
-from deepspeech_tf.transcript import Transcript, Word
+from deepspeech_tf.inference.scoring import ClipResult, Evaluation
+from deepspeech_tf.inference.transcript import Transcript, Word
 
 if TYPE_CHECKING:
-    from deepspeech_tf.transcription import Transcriber
+    from deepspeech_tf.inference.transcription import Transcriber
 
 __all__ = ["ClipResult", "Evaluation", "Transcript", "UserError", "Word", "evaluate", "load_model", "train"]
 
@@ -46,9 +46,9 @@ def load_model(checkpoint_dir: str | Path, *, split_at_pauses: bool = False, **o
 
 
 def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
-    from deepspeech_tf import runtime
-    from deepspeech_tf.memory import out_of_memory_explained
-    from deepspeech_tf.transcription import Transcriber, transcribing_precision
+    from deepspeech_tf.devices import runtime
+    from deepspeech_tf.devices.memory import out_of_memory_explained
+    from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
 
     devices = runtime.start(config.devices, one_device=True)
     spec, weights = load_for_use(config)

@@ -15,24 +15,24 @@ from deepspeech_tf.config.models import describe_network, is_recurrent
 from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
+from deepspeech_tf.devices.memory import out_of_memory_explained
+from deepspeech_tf.devices.runtime import Runtime, kernel_name
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.evaluation import Evaluator
 from deepspeech_tf.export.plan import check_export, check_source_survives
 from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
 from deepspeech_tf.export.write import export_model
+from deepspeech_tf.inference.evaluation import Evaluator
+from deepspeech_tf.inference.scoring import Evaluation
+from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
+from deepspeech_tf.inputs.pipeline import Pipeline
 from deepspeech_tf.manifests.corpus import Corpus, Listing
-from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.models.build import build_model, count_parameters, load_weights
-from deepspeech_tf.pipeline import Pipeline
 from deepspeech_tf.report.page import write_report
-from deepspeech_tf.runtime import Runtime, kernel_name
-from deepspeech_tf.scoring import Evaluation
 from deepspeech_tf.training import origin
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
 from deepspeech_tf.training.setup import usable_clips
 from deepspeech_tf.training.summaries import summary_folder
-from deepspeech_tf.transcription import Transcriber, transcribing_precision
 
 REPORT_FILE = "report.html"
 _WORST_CLIPS_RECORDED = 20

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from deepspeech_tf import audio, augment, files
+from deepspeech_tf import augment, files
+from deepspeech_tf.audio import reading
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import OWN_OPTIONS
 from deepspeech_tf.config.option import options_by_name, options_of
@@ -56,7 +57,7 @@ def check(config: Config) -> tuple[Config, list[Listing]]:
     if config.testing.test_output_file:
         files.require_writable(config.testing.test_output_file, "test_output_file", folder=False)
     if config.testing.one_shot_infer:
-        audio.require_audio(config.testing.one_shot_infer)
+        reading.require_audio(config.testing.one_shot_infer)
     return dataclasses.replace(config, data=data), read_listings(data, config.text.normalize_text)
 
 

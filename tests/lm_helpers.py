@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from deepspeech_tf.alphabet import ENGLISH
-from deepspeech_tf.config.schema import DecodingOptions, TextOptions
+from deepspeech_tf.config.data import TextOptions
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.scorer import ScorerOptions
 from deepspeech_tf.decoding import kernels
 from deepspeech_tf.decoding.build import build_decoder

@@ -9,7 +9,7 @@ import pytest
 
 from deepspeech_tf import console
 from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
-from deepspeech_tf.config.schema import DecodingOptions
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError

@@ -18,8 +18,8 @@ from deepspeech_tf import api
 from deepspeech_tf.cli.train import COMMAND
 from deepspeech_tf.cluster import agreement, launch, shares, supervisor, topology, wire
 from deepspeech_tf.config.cluster import ClusterOptions
+from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.schema import DeviceOptions
 from deepspeech_tf.doctor.gpu_meter import GpuSample
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.corpus import ClipSet, Corpus

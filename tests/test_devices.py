@@ -2,8 +2,8 @@
 
 import pytest
 
-from deepspeech_tf import runtime
-from deepspeech_tf.config.schema import DeviceOptions
+from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.devices import runtime
 from deepspeech_tf.doctor import startup
 from deepspeech_tf.errors import UserError
 from helpers import DATA, run_script

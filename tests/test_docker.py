@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from deepspeech_tf.config.schema import DEVICE_VARIABLE
+from deepspeech_tf.config.devices import DEVICE_VARIABLE
 from deepspeech_tf.doctor.probes import libraries
 from deepspeech_tf.doctor.probes.build import Build
 from deepspeech_tf.doctor.rules import fixes

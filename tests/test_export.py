@@ -11,17 +11,19 @@ import numpy as np
 import pytest
 import yaml
 
-from deepspeech_tf import audio, console, features
+from deepspeech_tf import console
 from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
+from deepspeech_tf.audio import features, reading
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.foreign import open_foreign
 from deepspeech_tf.checkpoints.layout import from_original, swap_gates
 from deepspeech_tf.checkpoints.schemas import tflite as schema
 from deepspeech_tf.checkpoints.sources import spec_of
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export import verify, write
@@ -326,5 +328,5 @@ def test_float_tflite_of_deepspeechs_checkpoint_gives_its_transcripts(tmp_path, 
     options = ExportOptions(str(tmp_path), export_savedmodel=False, export_quantize=False)
     path = export_model(spec, model.weights, options)[0]
     for clip in json.loads((ORIGINAL / "golden" / f"{golden}.json").read_text())["clips"].values():
-        _, probabilities = verify.run_tflite(path, audio.read_audio(ORIGINAL / clip["wav"], 16000).samples, spec)
+        _, probabilities = verify.run_tflite(path, reading.read_audio(ORIGINAL / clip["wav"], 16000).samples, spec)
         assert GreedyDecoder(ENGLISH).decode(probabilities) == clip["greedy"]

@@ -11,14 +11,15 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from deepspeech_tf import audio, console, features
+from deepspeech_tf import console
 from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
+from deepspeech_tf.audio import features, reading
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.contract import pack_alphabet, unpack_alphabet
 from deepspeech_tf.checkpoints.foreign import holds_foreign, open_foreign
 from deepspeech_tf.checkpoints.sources import load_for_use
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.schema import DecodingOptions
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
@@ -316,7 +317,9 @@ def test_deepspeechs_own_files_give_its_logits_losses_and_transcripts(tmp_path, 
     model = tf.function(model, reduce_retracing=True)
     expected_logits = np.load(ORIGINAL / "golden" / f"{golden}.npz")
     for name, clip in json.loads((ORIGINAL / "golden" / f"{golden}.json").read_text())["clips"].items():
-        logits = logits_of(model, features.mfcc(audio.read_audio(ORIGINAL / clip["wav"], 16000).samples, spec.features))
+        logits = logits_of(
+            model, features.mfcc(reading.read_audio(ORIGINAL / clip["wav"], 16000).samples, spec.features)
+        )
         assert GreedyDecoder(ENGLISH).decode(logits) == clip["greedy"], name
         np.testing.assert_allclose(logits, expected_logits[f"{name}.logits"], rtol=0, atol=2e-4)
         labels = ENGLISH.encode(clip["transcript"])
@@ -330,7 +333,7 @@ def test_deepspeechs_own_tflite_gives_its_clients_transcripts():
     spec, model = load(ORIGINAL / "output_graph.tflite")
     decoder = build_decoder(DecodingOptions(beam_width=500), spec.alphabet)
     for name, clip in json.loads((ORIGINAL / "golden" / "native_client_tflite.json").read_text()).items():
-        samples = audio.read_audio(ORIGINAL / "wav" / f"{name}.wav", 16000).samples
+        samples = reading.read_audio(ORIGINAL / "wav" / f"{name}.wav", 16000).samples
         assert decoder.decode(logits_of(model, features.mfcc(samples, spec.features))) == clip["beam"], name
 
 

@@ -18,12 +18,13 @@ from hypothesis import strategies as st
 
 from deepspeech_tf import files, runlog
 from deepspeech_tf.alphabet import ENGLISH, read_alphabet
-from deepspeech_tf.audio import MAX_CLIP_S, read_audio, stream_audio
+from deepspeech_tf.audio.reading import MAX_CLIP_S, read_audio, stream_audio
 from deepspeech_tf.checkpoints import archive
 from deepspeech_tf.checkpoints.sources import open_model
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.lm import lines
 from deepspeech_tf.lm.load import load_scorer

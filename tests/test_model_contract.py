@@ -11,8 +11,9 @@ import pytest
 import soundfile
 
 from corpora import demo_rows, stored
-from deepspeech_tf import api, audio, features
+from deepspeech_tf import api
 from deepspeech_tf.alphabet import ENGLISH
+from deepspeech_tf.audio import features, reading
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.schemas import tflite as schema
 from deepspeech_tf.checkpoints.sources import load_for_use
@@ -21,7 +22,7 @@ from deepspeech_tf.checkpoints.transfer import shared_columns
 from deepspeech_tf.cli.main import main
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.schema import DropoutOptions
+from deepspeech_tf.config.models import DropoutOptions
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.export import usage, verify
 from deepspeech_tf.export.write import export_model
@@ -68,7 +69,7 @@ def clips(tmp_path_factory):
     """Two short clips of unequal length, and one of them under a Russian text."""
     folder, rows = tmp_path_factory.mktemp("clips"), []
     for number, (path, text) in enumerate(demo_rows(2)):
-        samples = audio.read_audio(path, 16000).samples[4000 : 20000 + 3111 * number]
+        samples = reading.read_audio(path, 16000).samples[4000 : 20000 + 3111 * number]
         soundfile.write(folder / f"{number}.wav", samples, 16000)
         rows.append((str(folder / f"{number}.wav"), text[:8].strip()))
     write_csv(folder / "en.csv", rows)
@@ -103,7 +104,7 @@ def run(request, clips, tmp_path_factory):
 
 
 def speech(clips, number=0):
-    return audio.read_audio(clips / f"{number}.wav", 16000).samples
+    return reading.read_audio(clips / f"{number}.wav", 16000).samples
 
 
 def padded(run, lengths, frames, noise):

@@ -6,8 +6,8 @@ import pytest
 from corpora import TINY, events, make_csv, stored
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.archive import read_checkpoint
-from deepspeech_tf.config.schema import OptimizerOptions, TrainingOptions
-from deepspeech_tf.scoring import Evaluation
+from deepspeech_tf.config.training import OptimizerOptions, TrainingOptions
+from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.training.optimizers import build_optimizer
 from deepspeech_tf.training.progress import Progress
 from deepspeech_tf.training.schedule import rate_at

@@ -9,17 +9,19 @@ import pytest
 import soundfile
 
 from corpora import TINY, demo_rows, events, make_csv
-from deepspeech_tf import audio, batching, console, features, silence
+from deepspeech_tf import console
 from deepspeech_tf.alphabet import ENGLISH
+from deepspeech_tf.audio import features, reading
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.inputs import batching, silence
+from deepspeech_tf.inputs.pipeline import Draws, Pipeline
 from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.check import check_corpus
 from deepspeech_tf.manifests.corpus import read_listings
 from deepspeech_tf.manifests.csv import write_csv
 from deepspeech_tf.manifests.sample import Sample
-from deepspeech_tf.pipeline import Draws, Pipeline
 
 FRAMES = np.sort(np.random.default_rng(0).integers(50, 800, 1003))
 
@@ -140,7 +142,7 @@ def test_batches_hold_the_planned_clips(tmp_path):
 
 
 def test_reading_keeps_only_a_few_batches_ahead(tmp_path, reads, monkeypatch):
-    monkeypatch.setattr("deepspeech_tf.pipeline.usable_cores", lambda: 2)
+    monkeypatch.setattr("deepspeech_tf.inputs.pipeline.usable_cores", lambda: 2)
     clips, pipeline = opened(make_csv(tmp_path / "a.csv", 1))
     reads.clear()
     for taken, _ in enumerate(pipeline.batches(clips, [np.arange(1)] * 60), 1):
@@ -189,7 +191,7 @@ def test_clip_that_is_replaced_by_a_longer_one_is_named(tmp_path, factors):
 @pytest.mark.parametrize(("transcript", "fewest"), [("hi", 0), ("ab" * 70, 140)])
 def test_silence_is_trimmed_but_never_below_what_the_text_needs(tmp_path, transcript, fewest):
     pytest.importorskip("tensorflow_io")
-    speech = audio.read_audio(demo_rows(1)[0][0], 16000).samples
+    speech = reading.read_audio(demo_rows(1)[0][0], 16000).samples
     hiss = np.random.default_rng(0).normal(0, 1e-4, 32000)
     soundfile.write(tmp_path / "a.wav", np.concatenate([hiss, speech, hiss]), 16000)
     write_csv(tmp_path / "a.csv", [(tmp_path / "a.wav", transcript)])
@@ -253,7 +255,7 @@ def test_nothing_makes_a_clip_too_short_for_its_text(tmp_path, notices, factors,
     if trim:
         pytest.importorskip("tensorflow_io")
     path = demo_rows(1)[0][0]
-    frames = 1 + (len(audio.read_audio(path, 16000).samples) - 320) // 160
+    frames = 1 + (len(reading.read_audio(path, 16000).samples) - 320) // 160
     text = ("ab" * frames)[: frames // 2 - 2]
     write_csv(tmp_path / "a.csv", [(path, text), (path, "a")])
     options = {"speed_factors": factors, "augment": "tempo[factor=3]", "model": "jasper", "trim_silence": trim}
@@ -288,7 +290,7 @@ def test_draws_depend_on_seed_epoch_and_clip_but_not_on_batches_readers_or_cache
     options = {"augment": ["spec_augment[warp=50]", "reverb[p=0.5,delay=30~10]", "tempo[factor=1~0.1]"], **LOGMEL}
     clips, pipeline = opened(csv, **options)
     expected = rows_of(clips, pipeline, [np.arange(5)], DRAWS)
-    monkeypatch.setattr("deepspeech_tf.pipeline.usable_cores", lambda: 3)
+    monkeypatch.setattr("deepspeech_tf.inputs.pipeline.usable_cores", lambda: 3)
     _, cached = opened(csv, feature_cache=tmp_path / "cache", **options)
     for _ in range(2):
         found = rows_of(clips, cached, [np.array([4, 0]), np.array([2]), np.array([3, 1])], DRAWS)

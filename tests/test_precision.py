@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from deepspeech_tf.config.schema import DeviceOptions
-from deepspeech_tf.precision import Hardware, choose_precision
+from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.devices.precision import Hardware, choose_precision
 from deepspeech_tf.training import loss_scale
 from steps import QUARTZNET, changed, make_batch, make_step, passes, snapshot
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from corpora import TINY, events, make_csv, stored
+from deepspeech_tf.devices.runtime import choose_gpus
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.runtime import choose_gpus
 from helpers import run_script
 
 

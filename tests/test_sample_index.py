@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeech_tf.config.schema import DataOptions
+from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.manifests.corpus import read_listings
 from deepspeech_tf.manifests.index import SampleIndex, Selection
 from deepspeech_tf.manifests.sample import Sample

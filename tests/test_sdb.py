@@ -9,7 +9,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf.audio import AudioError
+from deepspeech_tf.audio.reading import AudioError
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.read import read_manifest
 from deepspeech_tf.manifests.sdb import RAW_OPUS

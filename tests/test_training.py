@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from corpora import TINY, events, make_csv, stored
-from deepspeech_tf import features
+from deepspeech_tf.audio import features
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
-from deepspeech_tf.config.schema import TrainingOptions
+from deepspeech_tf.config.training import TrainingOptions
 from deepspeech_tf.manifests.csv import read_csv
 from deepspeech_tf.training import meter, window
 from deepspeech_tf.training.progress import Progress
@@ -82,7 +82,7 @@ def test_finished_run_trains_more_and_equals_one_long_run(train, cli, run, tmp_p
 
 def test_run_that_failed_in_its_test_only_tests_again(train, run, dev, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("deepspeech_tf.scoring.write_results", lambda *_: os.stat("/no/such/disk"))
+        patch.setattr("deepspeech_tf.inference.scoring.write_results", lambda *_: os.stat("/no/such/disk"))
         assert train("--epochs", 1, "--test_files", dev, "--test_output_file", run / "out.json").code == 2
     result = train("--epochs", 1, "--test_files", dev)
     assert ("already complete" in result.err, "Test on" in result.out, len(events(run))) == (True, True, 1)

@@ -75,7 +75,7 @@ def test_storing_weights_changes_only_their_bytes(tmp_path):
 
 
 def test_tuned_scorer_gives_the_promised_error_rate(tmp_path):
-    from deepspeech_tf.scoring import Evaluation, score_clip
+    from deepspeech_tf.inference.scoring import Evaluation, score_clip
 
     sentences = random_sentences(330)
     path, _ = make_scorer(tmp_path, sentences[:300], default_alpha=9.0, default_beta=-9.0)

@@ -15,7 +15,7 @@ import soxr
 from corpora import demo_rows, events, stored
 from deepspeech_tf import runlog
 from deepspeech_tf.alphabet import ENGLISH, Alphabet
-from deepspeech_tf.audio import read_audio
+from deepspeech_tf.audio.reading import read_audio
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.sources import open_model
 from deepspeech_tf.manifests.csv import write_csv

@@ -14,9 +14,9 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
 import turns
 from deepspeech_tf import runlog
+from deepspeech_tf.audio.features import CONTEXT_FRAMES
 from deepspeech_tf.backend import tf
 from deepspeech_tf.cli.main import main
-from deepspeech_tf.features import CONTEXT_FRAMES
 from deepspeech_tf.models.build import count_parameters
 from deepspeech_tf.models.jasper import rows_of
 from deepspeech_tf.speed.measure import Bench

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepspeech_tf import features
+from deepspeech_tf.audio import features
 from deepspeech_tf.augment import speed, syntax
 from deepspeech_tf.augment.context import BANDS, BEFORE_CACHE, CLIP, FEATURES, SIGNAL, SPECTROGRAM, STAGES, Context
 from deepspeech_tf.augment.sounds import Sounds
 from deepspeech_tf.config.augmentation import AugmentationOptions
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 
 # The last word of a seed. NumPy pads seeds with zeros, so 0 would repeat the draws of the epoch's plan.
 _SPEED_STREAM, _FIRST_AUGMENT_STREAM = 1, 2

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 
 # In the order applied. The first two hold samples, and the spectrogram is of power. BANDS is cached logmel
 # or spectrogram features standing in for that spectrogram.

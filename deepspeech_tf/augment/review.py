@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import soundfile
 
+from deepspeech_tf.audio.features import fft_size
 from deepspeech_tf.augment.chain import Augmenter
 from deepspeech_tf.augment.context import FEATURES, SIGNAL, SPECTROGRAM
 from deepspeech_tf.augment.syntax import Augmentation
 from deepspeech_tf.augment.waveform import LOWEST_BITRATE
 from deepspeech_tf.config.augmentation import AugmentationOptions
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.features import fft_size
 
 
 def check(options: AugmentationOptions, features: FeatureOptions) -> None:

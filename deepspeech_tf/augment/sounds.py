@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from deepspeech_tf.audio import AudioError
+from deepspeech_tf.audio.reading import AudioError
 from deepspeech_tf.console import count
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.probe import Fault, probe_clips

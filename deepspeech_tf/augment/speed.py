@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import numpy as np
 import soxr
 
+from deepspeech_tf.audio.features import count_frames, samples_for
 from deepspeech_tf.augment.ranges import Parameter
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.features import count_frames, samples_for
 
 _FACTOR = Parameter("1", 0.5, 2, fixed=True)
 _MOST_FACTORS = 16  # each one is a copy of the corpus in the cache

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deepspeech_tf import features
+from deepspeech_tf.audio import features
 from deepspeech_tf.augment.context import BANDS, Context
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from deepspeech_tf.augment.context import BANDS, SPECTROGRAM
 from deepspeech_tf.augment.kinds import CHANCE, DOMAINS, KINDS, Kind
 from deepspeech_tf.augment.ranges import Parameter, Range
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.errors import UserError, nearest
 
 _ONE = re.compile(r"(\w+)(?:\s*\[([^\[\]]*)\])?(?:[\s,]+|\Z)")

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.audio.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.option import options_by_name
-from deepspeech_tf.config.schema import FeatureOptions
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
 
 GRAPH_VERSION = 6  # DeepSpeech 0.7 to 0.9, and every Coqui STT
 WINDOW_FRAMES = 2 * CONTEXT_FRAMES + 1

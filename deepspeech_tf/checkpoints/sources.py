@@ -11,8 +11,9 @@ from deepspeech_tf.alphabet import BYTES, ENGLISH, FILE_HEADER, Alphabet, read_a
 from deepspeech_tf.checkpoints import archive, foreign
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.load import Config, build_section
-from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 

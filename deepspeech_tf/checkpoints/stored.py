@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from deepspeech_tf.alphabet import Alphabet
-from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.models import ModelOptions
 
 Frames = TypeVar("Frames", int, np.ndarray)
 

@@ -17,8 +17,9 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints import contract, layout
 from deepspeech_tf.checkpoints.stored import StoredModel
 from deepspeech_tf.checkpoints.tf1_folder import data_files, index_of
+from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
-from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 

@@ -3,7 +3,7 @@
 import os
 
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config.schema import TextOptions
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.scorer import ScorerOptions
 from deepspeech_tf.console import log
 

@@ -1,11 +1,12 @@
 """`check_data`: all that is wrong with a corpus, without loading TensorFlow."""
 
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config import schema
+from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.errors import UserError
 
-_NETWORK_SIZES = options_by_name([schema.ModelOptions]).keys() - {"model", "stride"}
+_NETWORK_SIZES = options_by_name([ModelOptions]).keys() - {"model", "stride"}
 
 
 def _check_data(invocation: Invocation) -> None:
@@ -27,7 +28,7 @@ def _check_data(invocation: Invocation) -> None:
 COMMAND = Command(
     "check_data",
     "Report all that is wrong with a corpus, as `train` would before step 1.",
-    [schema.DataOptions, schema.TextOptions, schema.FeatureOptions, schema.ModelOptions],
+    [DataOptions, TextOptions, FeatureOptions, ModelOptions],
     _check_data,
     unused=("feature_cache", "trim_silence", *_NETWORK_SIZES),
     takes_train_flags=True,

@@ -1,8 +1,8 @@
 """`deepspeech-tf doctor`."""
 
 from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.doctor import DoctorOptions
-from deepspeech_tf.config.schema import DeviceOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 

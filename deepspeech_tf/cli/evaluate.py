@@ -2,7 +2,11 @@
 
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.cli.train import run_job
-from deepspeech_tf.config import schema
+from deepspeech_tf.config.checkpoints import CheckpointOptions
+from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.config.inference import DecodingOptions, TestOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.errors import UserError
 
 
@@ -16,8 +20,8 @@ COMMAND = Command(
     "evaluate",
     "WER, CER and loss of a checkpoint on --test_files.",
     [
-        *(schema.CheckpointOptions, schema.DataOptions, schema.TestOptions, schema.DecodingOptions),
-        *(schema.TextOptions, schema.DeviceOptions, schema.FeatureOptions, schema.ModelOptions),
+        *(CheckpointOptions, DataOptions, TestOptions, DecodingOptions),
+        *(TextOptions, DeviceOptions, FeatureOptions, ModelOptions),
     ],
     _evaluate,
     unused=(

@@ -1,8 +1,12 @@
 """`export`: a checkpoint as a .tflite and a SavedModel."""
 
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config import schema
+from deepspeech_tf.config.checkpoints import CheckpointOptions
+from deepspeech_tf.config.data import FeatureOptions, TextOptions
+from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.inference import DecodingOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_of
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
@@ -16,14 +20,14 @@ def _export(invocation: Invocation) -> None:
     if scorer_path and not options.export_zip:
         log.warning("--scorer_path has no effect without --export_zip: clients load the scorer by itself.")
 
-    from deepspeech_tf import runtime
     from deepspeech_tf.checkpoints.sources import load_for_use
+    from deepspeech_tf.devices import runtime
     from deepspeech_tf.export.plan import check_export, check_source_survives
     from deepspeech_tf.export.write import export_model
 
     check_source_survives(options, config.load_dir)
     spec, weights = load_for_use(config)
-    runtime.start(schema.DeviceOptions(device="cpu"))  # leaves a GPU to the training that may be using it
+    runtime.start(DeviceOptions(device="cpu"))  # leaves a GPU to the training that may be using it
     check_export(options, spec, scorer_path)
     for path in export_model(spec, weights, options, scorer_path):
         print(path)
@@ -33,13 +37,13 @@ COMMAND = Command(
     "export",
     "Write a checkpoint as a .tflite and a SavedModel.",
     [
-        *(ExportOptions, schema.CheckpointOptions, schema.DecodingOptions),
-        *(schema.TextOptions, schema.FeatureOptions, schema.ModelOptions),
+        *(ExportOptions, CheckpointOptions, DecodingOptions),
+        *(TextOptions, FeatureOptions, ModelOptions),
     ],
     _export,
     unused=(
         "normalize_text",
-        *(each.name for each in options_of(schema.DecodingOptions) if each.name != "scorer_path"),
+        *(each.name for each in options_of(DecodingOptions) if each.name != "scorer_path"),
     ),
     takes_train_flags=True,
 )

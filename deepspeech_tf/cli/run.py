@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from deepspeech_tf import __version__, console, recipes
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
+from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.load import Config, build_section, with_yaml
 from deepspeech_tf.config.option import options_by_name
-from deepspeech_tf.config.schema import GeneralOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
 

@@ -5,7 +5,11 @@ from pathlib import Path
 
 from deepspeech_tf import files
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config import schema
+from deepspeech_tf.config.checkpoints import CheckpointOptions
+from deepspeech_tf.config.data import FeatureOptions, TextOptions
+from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.config.inference import DecodingOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.transcribe import TranscribeOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import UserError
@@ -27,14 +31,16 @@ def _targets(inputs: Sequence[str], options: TranscribeOptions) -> dict[str, Pat
 
 
 def _transcribe(invocation: Invocation) -> None:
-    from deepspeech_tf import api, audio, transcript
+    from deepspeech_tf import api
+    from deepspeech_tf.audio import reading
+    from deepspeech_tf.inference import transcript
 
     inputs, options = invocation.arguments, invocation.section(TranscribeOptions)
     if not inputs:
         raise UserError("Name the audio files: transcribe --checkpoint_dir DIR FILE...")
     targets = _targets(inputs, options)
     if not any(Path(name).exists() for name in inputs):
-        audio.require_audio(inputs[0])
+        reading.require_audio(inputs[0])
     forms: dict[str, Callable[[transcript.Transcript, str], str]] = {
         "text": lambda result, _: result.text + "\n",
         "json": transcript.to_json,
@@ -46,7 +52,7 @@ def _transcribe(invocation: Invocation) -> None:
     for name in inputs:
         try:
             output = forms[options.output_format](transcriber.transcribe(name), name)
-        except audio.AudioError as error:
+        except reading.AudioError as error:
             log.error("%s", error)
             failed += 1
             if not targets and options.output_format == "text":
@@ -65,8 +71,8 @@ COMMAND = Command(
     "transcribe",
     "Audio files to text, one line a file, or to JSON or subtitles with word timings.",
     [
-        *(TranscribeOptions, schema.CheckpointOptions, schema.DecodingOptions, schema.DeviceOptions),
-        *(schema.TextOptions, schema.FeatureOptions, schema.ModelOptions),
+        *(TranscribeOptions, CheckpointOptions, DecodingOptions, DeviceOptions),
+        *(TextOptions, FeatureOptions, ModelOptions),
     ],
     _transcribe,
     arguments="FILE...",

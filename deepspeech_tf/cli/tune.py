@@ -2,7 +2,13 @@
 
 from deepspeech_tf.cli import train
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config import schema
+from deepspeech_tf.config.checkpoints import CheckpointOptions
+from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.config.general import GeneralOptions
+from deepspeech_tf.config.inference import DecodingOptions
+from deepspeech_tf.config.inherited import InheritedOptions
+from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.tune import TuneOptions
 from deepspeech_tf.console import log
@@ -11,9 +17,9 @@ from deepspeech_tf.errors import UserError
 _FOR_WEIGHTS_ONLY = ("lm_alpha_max", "lm_beta_min", "lm_beta_max")
 # Tuning a scorer uses a checkpoint as `evaluate` does, so that the other options of `train` do nothing.
 _FOR_WEIGHTS = {
-    *options_by_name([TuneOptions, schema.GeneralOptions, schema.CheckpointOptions, schema.DataOptions]),
-    *options_by_name([schema.TextOptions, schema.FeatureOptions, schema.ModelOptions]),
-    *options_by_name([schema.DecodingOptions, schema.DeviceOptions]),
+    *options_by_name([TuneOptions, GeneralOptions, CheckpointOptions, DataOptions]),
+    *options_by_name([TextOptions, FeatureOptions, ModelOptions]),
+    *options_by_name([DecodingOptions, DeviceOptions]),
     *("dev_batch_size", "test_batch_size"),
 } - {"algorithm", "train_files", "metrics_files", "limit_train", "reverse_train"}
 
@@ -50,7 +56,7 @@ COMMAND = Command(
     "Find the best training options, or a scorer's lm_alpha and lm_beta, on --dev_files.\n"
     "With --search_space it takes the flags of `train`, and runs its trials in --checkpoint_dir.\n"
     "Without, it tunes --scorer_path for the model in --checkpoint_dir, and stores the weights in it.",
-    [TuneOptions, *(section for section in train.COMMAND.sections if section is not schema.InheritedOptions)],
+    [TuneOptions, *(section for section in train.COMMAND.sections if section is not InheritedOptions)],
     _tune,
     takes_train_flags=True,
 )

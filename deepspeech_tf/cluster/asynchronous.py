@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.batching import Plan
 from deepspeech_tf.cluster import loopback
 from deepspeech_tf.cluster.link import Link
 from deepspeech_tf.cluster.member import Member
@@ -28,12 +27,13 @@ from deepspeech_tf.cluster.steps import unpacked
 from deepspeech_tf.cluster.topology import Task, Topology
 from deepspeech_tf.cluster.watchdog import COMPUTING, CONNECTING, EXCHANGING, READING
 from deepspeech_tf.console import native_noise_hidden
+from deepspeech_tf.devices.memory import out_of_memory_explained
+from deepspeech_tf.inference.scoring import Evaluation
+from deepspeech_tf.inputs.batching import Plan
+from deepspeech_tf.inputs.pipeline import Batch, Draws
 from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.corpus import ClipSet
-from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.models.build import named_weights
-from deepspeech_tf.pipeline import Batch, Draws
-from deepspeech_tf.scoring import Evaluation
 from deepspeech_tf.training import feed
 from deepspeech_tf.training.crew import Reading
 from deepspeech_tf.training.feed import Layout

@@ -12,9 +12,9 @@ from deepspeech_tf import preflight
 from deepspeech_tf.cluster import agreement, supervisor, topology
 from deepspeech_tf.cluster.link import RESUMES, Link
 from deepspeech_tf.config.cluster import ALONE, ASYNCHRONOUS, SYNCHRONOUS, ClusterOptions
+from deepspeech_tf.config.inference import TestOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import options_of
-from deepspeech_tf.config.schema import TestOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
 from deepspeech_tf.manifests.split import with_auto_split

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from deepspeech_tf import batching, runtime
 from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
@@ -18,19 +17,21 @@ from deepspeech_tf.cluster.link import Link
 from deepspeech_tf.cluster.steps import HalvedStep
 from deepspeech_tf.cluster.topology import Task
 from deepspeech_tf.cluster.watchdog import CONNECTING, SCORING, Watchdog
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.load import Config, build_section
-from deepspeech_tf.config.models import is_recurrent
-from deepspeech_tf.config.schema import FeatureOptions, ModelOptions
+from deepspeech_tf.config.models import ModelOptions, is_recurrent
 from deepspeech_tf.console import log
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.devices import runtime
+from deepspeech_tf.devices.memory import out_of_memory_explained
+from deepspeech_tf.devices.precision import choose_precision
+from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.doctor.probes import cuda
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.evaluation import pooled
+from deepspeech_tf.inference.evaluation import pooled
+from deepspeech_tf.inference.scoring import ClipResult, Evaluation
+from deepspeech_tf.inputs import batching
 from deepspeech_tf.manifests.corpus import ClipSet, Listing
-from deepspeech_tf.memory import out_of_memory_explained
-from deepspeech_tf.precision import choose_precision
-from deepspeech_tf.runtime import Runtime
-from deepspeech_tf.scoring import ClipResult, Evaluation
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.feed import Layout
 from deepspeech_tf.training.origin import Origin

@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from deepspeech_tf.config.gpus import choose_gpus
-from deepspeech_tf.config.schema import DeviceOptions
+from deepspeech_tf.config.devices import DeviceOptions, choose_gpus
 from deepspeech_tf.console import count, log
 from deepspeech_tf.doctor.probes import cuda
 from deepspeech_tf.errors import UserError

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.pipeline import batch_spec
-from deepspeech_tf.runtime import on_replicas
+from deepspeech_tf.devices.runtime import on_replicas
+from deepspeech_tf.inputs.pipeline import batch_spec
 from deepspeech_tf.training.step import Pass, Share, StepResult, Sums, TrainStep
 
 

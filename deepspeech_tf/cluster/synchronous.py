@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.batching import Plan
 from deepspeech_tf.cluster import loopback
 from deepspeech_tf.cluster.member import Member
 from deepspeech_tf.cluster.steps import summed
 from deepspeech_tf.cluster.watchdog import COMPUTING, CONNECTING, EXCHANGING, READING
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import native_noise_hidden
+from deepspeech_tf.devices.memory import out_of_memory_explained
+from deepspeech_tf.devices.runtime import Runtime, on_replicas
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.inputs.batching import Plan
+from deepspeech_tf.inputs.pipeline import Draws
 from deepspeech_tf.manifests.corpus import ClipSet
-from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.models.build import named_weights
-from deepspeech_tf.pipeline import Draws
-from deepspeech_tf.runtime import Runtime, on_replicas
 from deepspeech_tf.training import feed
 from deepspeech_tf.training.crew import Reading
 from deepspeech_tf.training.gauges import Work

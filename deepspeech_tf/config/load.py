@@ -10,11 +10,19 @@ from typing import Any, TypeVar
 import yaml
 
 from deepspeech_tf import files, recipes
-from deepspeech_tf.config import models, schema
+from deepspeech_tf.config import models
 from deepspeech_tf.config.augmentation import AugmentationOptions
+from deepspeech_tf.config.checkpoints import CheckpointOptions, SavingOptions, TransferOptions
 from deepspeech_tf.config.cluster import ClusterOptions
+from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.general import GeneralOptions
+from deepspeech_tf.config.inference import DecodingOptions, TestOptions
+from deepspeech_tf.config.inherited import InheritedOptions
+from deepspeech_tf.config.models import DropoutOptions, ModelOptions
 from deepspeech_tf.config.option import AUTO, Option, options_by_name, options_of, unknown_option
+from deepspeech_tf.config.training import OptimizerOptions, TrainingOptions
 from deepspeech_tf.config.yaml_file import FORMAT_VERSION, read_yaml
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
@@ -35,31 +43,31 @@ def build_section(section: type[S], values: Mapping[str, Any]) -> S:
 
 
 def with_model_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {**models.DEFAULTS[values.get("model", schema.ModelOptions.model)], **values}
+    return {**models.DEFAULTS[values.get("model", ModelOptions.model)], **values}
 
 
 @dataclass(frozen=True)
 class Config:
     """All that `train` can be told. `given` holds what the user set, by flag or YAML."""
 
-    general: schema.GeneralOptions
-    data: schema.DataOptions
-    text: schema.TextOptions
-    features: schema.FeatureOptions
-    model: schema.ModelOptions
-    dropout: schema.DropoutOptions
+    general: GeneralOptions
+    data: DataOptions
+    text: TextOptions
+    features: FeatureOptions
+    model: ModelOptions
+    dropout: DropoutOptions
     augmentation: AugmentationOptions
-    training: schema.TrainingOptions
-    optimizer: schema.OptimizerOptions
-    checkpoints: schema.CheckpointOptions
-    saving: schema.SavingOptions
-    transfer: schema.TransferOptions
-    devices: schema.DeviceOptions
+    training: TrainingOptions
+    optimizer: OptimizerOptions
+    checkpoints: CheckpointOptions
+    saving: SavingOptions
+    transfer: TransferOptions
+    devices: DeviceOptions
     cluster: ClusterOptions
-    testing: schema.TestOptions
-    decoding: schema.DecodingOptions
+    testing: TestOptions
+    decoding: DecodingOptions
     export: ExportOptions
-    inherited: schema.InheritedOptions
+    inherited: InheritedOptions
     given: Mapping[str, Any]
 
     @classmethod
@@ -83,9 +91,9 @@ class Config:
         values = with_model_defaults(given)
         return cls(**{name: build_section(kind, values) for name, kind in cls.sections().items()}, given=given)
 
-    def for_model(self, model: schema.ModelOptions, features: schema.FeatureOptions) -> "Config":
+    def for_model(self, model: ModelOptions, features: FeatureOptions) -> "Config":
         """With the network that a checkpoint turned out to hold, and that network's defaults."""
-        dropout = build_section(schema.DropoutOptions, with_model_defaults({**self.given, "model": model.model}))
+        dropout = build_section(DropoutOptions, with_model_defaults({**self.given, "model": model.model}))
         return dataclasses.replace(self, model=model, features=features, dropout=dropout)
 
     @property

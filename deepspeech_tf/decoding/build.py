@@ -1,7 +1,7 @@
 """Decoding options -> a decoder."""
 
 from deepspeech_tf.alphabet import Alphabet
-from deepspeech_tf.config.schema import DecodingOptions
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.scorer import MAX_WEIGHT
 from deepspeech_tf.console import log
 from deepspeech_tf.decoding.base import Decoder

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from deepspeech_tf import features
+from deepspeech_tf.audio import features
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints import contract
 from deepspeech_tf.checkpoints.schemas import SavedModel

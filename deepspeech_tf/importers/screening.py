@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from deepspeech_tf import audio, console, features, text
+from deepspeech_tf import console, text
 from deepspeech_tf.alphabet import read_alphabet
+from deepspeech_tf.audio import features, reading
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.importing import ImportOptions
-from deepspeech_tf.config.schema import FeatureOptions
 from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.check import frames_needed
 
@@ -51,15 +52,15 @@ def _described(characters: Iterable[str]) -> str:
     return ", ".join(map(text.describe, list(dict.fromkeys(characters))[:5]))
 
 
-def _measure(utterance: Utterance) -> int | audio.AudioError:
+def _measure(utterance: Utterance) -> int | reading.AudioError:
     """The clip's length in samples. All of it is decoded, since a header does not show damage."""
     try:
-        return len(audio.read_audio(utterance.audio_path, _FEATURES.audio_sample_rate).samples)
-    except audio.AudioError as error:
+        return len(reading.read_audio(utterance.audio_path, _FEATURES.audio_sample_rate).samples)
+    except reading.AudioError as error:
         return error
 
 
-def _measure_all(utterances: Sequence[Utterance]) -> Iterator[int | audio.AudioError]:
+def _measure_all(utterances: Sequence[Utterance]) -> Iterator[int | reading.AudioError]:
     # Threads suffice: decoding and resampling release the interpreter's lock.
     threads = usable_cores()
     step = threads * _CLIPS_PER_THREAD
@@ -121,7 +122,7 @@ class Screen:
     def _audible(self, utterances: Sequence[Utterance]) -> Iterator[Utterance]:
         lengths = console.progress(_measure_all(utterances), "Checking audio", len(utterances))
         for each, length in zip(utterances, lengths, strict=True):
-            if isinstance(length, audio.AudioError):
+            if isinstance(length, reading.AudioError):
                 self.leave_out(each, _AUDIO_REASONS[length.kind], length.cause)
                 continue
             duration_s = length / _FEATURES.audio_sample_rate

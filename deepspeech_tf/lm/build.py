@@ -4,7 +4,7 @@ import os
 
 from deepspeech_tf import files
 from deepspeech_tf.alphabet import typed_alphabet
-from deepspeech_tf.config.schema import TextOptions
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.scorer import LARGE_TEXT_WORDS, ScorerOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import UserError

@@ -14,10 +14,10 @@ import numpy as np
 
 from deepspeech_tf import console, files
 from deepspeech_tf.alphabet import Alphabet
-from deepspeech_tf.config.schema import DataOptions, FeatureOptions
+from deepspeech_tf.audio.features import count_frames
+from deepspeech_tf.config.data import DataOptions, FeatureOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import UserError, explain_os_error
-from deepspeech_tf.features import count_frames
 from deepspeech_tf.manifests.characters import UnknownCharacters
 from deepspeech_tf.manifests.corpus import ClipSet, Corpus, Listing
 from deepspeech_tf.manifests.csv import as_text_cell

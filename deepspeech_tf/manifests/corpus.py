@@ -11,7 +11,7 @@ import numpy as np
 
 from deepspeech_tf import text
 from deepspeech_tf.alphabet import Alphabet, build_alphabet
-from deepspeech_tf.config.schema import DataOptions
+from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.index import SampleIndex, Selection

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from deepspeech_tf import files
-from deepspeech_tf.audio import AudioError
+from deepspeech_tf.audio.reading import AudioError
 from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.sample import Sample

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deepspeech_tf import audio
+from deepspeech_tf.audio import reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,6 @@ class Sample:
     def place(self) -> str:
         return f"{self.manifest}, line {self.line}"
 
-    def read(self, rate: int) -> audio.Clip:
-        """Raises `audio.AudioError`."""
-        return audio.read_audio(self.path, rate)
+    def read(self, rate: int) -> reading.Clip:
+        """Raises `reading.AudioError`."""
+        return reading.read_audio(self.path, rate)

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from deepspeech_tf import audio, stalls, text
+from deepspeech_tf import stalls, text
+from deepspeech_tf.audio import reading
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests import ogg
 from deepspeech_tf.manifests.sample import Sample
@@ -41,43 +42,43 @@ class SdbSample(Sample):
     def place(self) -> str:
         return f"{self.manifest}, sample {self.line}"
 
-    def read(self, rate: int) -> audio.Clip:
+    def read(self, rate: int) -> reading.Clip:
         if self.size > _MAX_AUDIO_BYTES:
-            raise audio.too_long(self.name)
+            raise reading.too_long(self.name)
         try:
             with stalls.reading(self.name), open(self.path, "rb") as file:
                 file.seek(self.offset)
                 content = file.read(self.size)
         except OSError as error:
             kind = "missing" if isinstance(error, FileNotFoundError) else "broken"
-            raise audio.AudioError(self.name, kind, f"it cannot be opened ({error.strerror})") from None
+            raise reading.AudioError(self.name, kind, f"it cannot be opened ({error.strerror})") from None
         if len(content) < self.size:
-            raise audio.AudioError(self.name, "broken", "the file has shrunk since it was opened")
+            raise reading.AudioError(self.name, "broken", "the file has shrunk since it was opened")
         if self.raw_opus and content:
             content = _as_ogg(content, self.name)
-        return audio.read_audio(content, rate, self.name)
+        return reading.read_audio(content, rate, self.name)
 
 
 def _as_ogg(content: bytes, name: str) -> bytes:
     """Mozilla's own container, a header and then each packet behind its length -> Ogg Opus."""
     if len(content) < _OPUS_HEADER.size:
-        raise audio.AudioError(name, "broken", "its Opus header is cut short")
+        raise reading.AudioError(name, "broken", "its Opus header is cut short")
     pcm_bytes, rate, channels, width = _OPUS_HEADER.unpack_from(content)
     if rate not in _OPUS_RATES or channels not in (1, 2) or width != 2:
         cause = f"its Opus header gives {rate} Hz, {channels} channels and {8 * width} bits"
-        raise audio.AudioError(name, "broken", cause)
+        raise reading.AudioError(name, "broken", cause)
     num_samples = pcm_bytes // (channels * width)
     if not num_samples:
-        raise audio.AudioError(name, "empty", "it holds no samples")
-    if num_samples > audio.MAX_CLIP_S * rate:
-        raise audio.too_long(name)
+        raise reading.AudioError(name, "empty", "it holds no samples")
+    if num_samples > reading.MAX_CLIP_S * rate:
+        raise reading.too_long(name)
     packets: list[bytes] = []
     position = _OPUS_HEADER.size
     while len(packets) * _OPUS_PACKET_MS * rate < num_samples * 1000:
         size = int.from_bytes(content[position : position + 2], "big")
         position += 2 + size
         if position > len(content) or not 0 < size <= ogg.MAX_PACKET_BYTES:
-            raise audio.AudioError(name, "broken", "its Opus packets end before the length in its header")
+            raise reading.AudioError(name, "broken", "its Opus packets end before the length in its header")
         packets.append(content[position - size : position])
     return ogg.wrap_opus(packets, _OPUS_PACKET_MS, rate, channels, num_samples)
 

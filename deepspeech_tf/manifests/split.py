@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from deepspeech_tf.config.schema import DataOptions
+from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests.check import SKIPPED_FILE

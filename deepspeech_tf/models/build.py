@@ -8,7 +8,7 @@ import numpy as np
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.schema import DropoutOptions
+from deepspeech_tf.config.models import DropoutOptions
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.models.deepspeech1 import DeepSpeech1
 from deepspeech_tf.models.deepspeech2 import DeepSpeech2

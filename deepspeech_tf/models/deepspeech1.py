@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from deepspeech_tf.audio.features import CONTEXT_FRAMES
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
-from deepspeech_tf.features import CONTEXT_FRAMES
+from deepspeech_tf.config.models import DropoutOptions, ModelOptions
 from deepspeech_tf.kernels import native
 from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.kernels.recurrent import FastLSTM

@@ -4,7 +4,7 @@ from typing import Any
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.schema import DropoutOptions, ModelOptions
+from deepspeech_tf.config.models import DropoutOptions, ModelOptions
 from deepspeech_tf.kernels.convolution import Filter, convolve_2d
 from deepspeech_tf.kernels.dropout import dropout_factors
 from deepspeech_tf.kernels.normalization import Activation

@@ -9,19 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepspeech_tf import batching, machine, runtime
+from deepspeech_tf import machine
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.speed import SpeedOptions
 from deepspeech_tf.console import log, native_noise_hidden
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.devices import runtime
+from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.doctor.gpu_meter import GpuMeter, GpuSample
-from deepspeech_tf.evaluation import Evaluator
+from deepspeech_tf.inference.evaluation import Evaluator
+from deepspeech_tf.inputs import batching
+from deepspeech_tf.inputs.pipeline import Draws
 from deepspeech_tf.kernels import native
 from deepspeech_tf.manifests.corpus import Listing
-from deepspeech_tf.memory import out_of_memory_explained
 from deepspeech_tf.models.build import build_model, named_weights
-from deepspeech_tf.pipeline import Draws
 from deepspeech_tf.speed.figures import Figures, GpuFigures
 from deepspeech_tf.speed.projection import Measured, project
 from deepspeech_tf.training import feed, hints, origin

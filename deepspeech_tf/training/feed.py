@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepspeech_tf import batching
 from deepspeech_tf.console import count
+from deepspeech_tf.devices.runtime import Runtime
+from deepspeech_tf.inputs import batching
+from deepspeech_tf.inputs.pipeline import Batch, Draws, Pipeline
 from deepspeech_tf.manifests.corpus import ClipSet
-from deepspeech_tf.pipeline import Batch, Draws, Pipeline
-from deepspeech_tf.runtime import Runtime
 from deepspeech_tf.training.step import Pass, Share
 
 FILLER = -1

@@ -10,8 +10,8 @@ import numpy as np
 from deepspeech_tf import machine
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
+from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.doctor.gpu_meter import GpuMeter, GpuSample
-from deepspeech_tf.runtime import Runtime
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.config.schema import OptimizerOptions
+from deepspeech_tf.config.training import OptimizerOptions
 
 # Muon's quintic, from Keller Jordan's description of it. A fifth step would cost a quarter more.
 _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 4

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from deepspeech_tf.config.schema import TrainingOptions
+from deepspeech_tf.config.training import TrainingOptions
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import math
 
-from deepspeech_tf.config.schema import OptimizerOptions
+from deepspeech_tf.config.training import OptimizerOptions
 
 
 def rate_at(options: OptimizerOptions, peak: float, epochs_done: float, epochs: int) -> float:

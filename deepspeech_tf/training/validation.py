@@ -10,8 +10,8 @@ from deepspeech_tf import files, runlog
 from deepspeech_tf.checkpoints import archive
 from deepspeech_tf.checkpoints.store import BEST, CheckpointStore
 from deepspeech_tf.console import count, log
+from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.models.build import load_weights, named_weights
-from deepspeech_tf.scoring import Evaluation
 from deepspeech_tf.training.averaging import average
 from deepspeech_tf.training.crew import Crew
 

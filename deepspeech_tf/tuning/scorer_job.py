@@ -20,11 +20,12 @@ def tune_scorer(config: Config, options: TuneOptions) -> str:
         )
     config, listings = _dev_only(config)
 
-    from deepspeech_tf import job, runtime
+    from deepspeech_tf import job
     from deepspeech_tf.checkpoints import sources
     from deepspeech_tf.decoding.beam import BeamDecoder
     from deepspeech_tf.decoding.build import build_decoder
-    from deepspeech_tf.memory import out_of_memory_explained
+    from deepspeech_tf.devices import runtime
+    from deepspeech_tf.devices.memory import out_of_memory_explained
     from deepspeech_tf.tuning import scorer_weights
 
     devices = runtime.start(config.devices)

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deepspeech_tf import scoring
 from deepspeech_tf.config.tune import WEIGHT_TRIALS, TuneOptions
 from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.beam import BeamDecoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import explain_os_error
+from deepspeech_tf.inference import scoring
 from deepspeech_tf.lm import kenlm
 from deepspeech_tf.lm.lines import first_bytes
 from deepspeech_tf.lm.scorer import store_weights

@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 
 from deepspeech_tf import augment
-from deepspeech_tf.config import schema
 from deepspeech_tf.config.cluster import ClusterOptions
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.general import GeneralOptions
+from deepspeech_tf.config.inference import DecodingOptions, TestOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO, Option, options_by_name
 from deepspeech_tf.config.yaml_file import FORMAT_VERSION
@@ -19,16 +20,16 @@ from deepspeech_tf.errors import UserError
 
 # Those of one run's folders, which neither another trial nor the final training may write to.
 FOLDERS = {"checkpoint_dir", "save_checkpoint_dir", "summary_dir", "skipped_clips_file"}
-_DECODING = set(options_by_name([schema.DecodingOptions]))
+_DECODING = set(options_by_name([DecodingOptions]))
 # A trial only trains and validates. --metrics_files often are the test set.
 _AFTER_TRAINING = {
-    *options_by_name([schema.TestOptions, ExportOptions]),
+    *options_by_name([TestOptions, ExportOptions]),
     *("test_files", "limit_test", "reverse_test", "metrics_files", "load_evaluate"),
     *_DECODING,
 }
 _YARDSTICK = {"dev_files", "limit_dev", "reverse_dev", "auto_input_dataset", "normalize_text", "best_by"}
 _HOUSEKEEPING = {
-    *options_by_name([schema.GeneralOptions, ClusterOptions]),
+    *options_by_name([GeneralOptions, ClusterOptions]),
     *("feature_cache", "checkpoint_secs", "max_to_keep", "time_phases_every", "log_placement"),
     *("device", "train_cudnn", "gpus", "inter_op_parallelism_threads", "intra_op_parallelism_threads"),
     *FOLDERS,

@@ -30,8 +30,8 @@ from deepspeech_tf.errors import Interrupted  # noqa: E402
 
 def interface():
     """A sorted list of promises, each a line of text."""
+    from deepspeech_tf.inference.transcription import Stream, Transcriber
     from deepspeech_tf.speed.figures import Figures, GpuFigures
-    from deepspeech_tf.transcription import Stream, Transcriber
 
     promises = set()
     for name in main.COMMANDS:

@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepspeech_tf import features
-from deepspeech_tf.audio import AudioError
+from deepspeech_tf.audio import features
+from deepspeech_tf.audio.reading import AudioError
 from deepspeech_tf.augment import Augmenter, speed
 from deepspeech_tf.augment.chain import Chain
 from deepspeech_tf.augment.context import BEFORE_CACHE
 from deepspeech_tf.backend import tf
-from deepspeech_tf.batching import Plan, padded_frames
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.augmentation import AugmentationOptions
-from deepspeech_tf.config.schema import DataOptions, FeatureOptions
+from deepspeech_tf.config.data import DataOptions, FeatureOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.feature_cache import FILE_NAME, FeatureCache
+from deepspeech_tf.inputs.batching import Plan, padded_frames
+from deepspeech_tf.inputs.feature_cache import FILE_NAME, FeatureCache
+from deepspeech_tf.inputs.silence import SilenceTrimmer
 from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.check import frames_needed
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.manifests.sample import Sample
-from deepspeech_tf.silence import SilenceTrimmer
 
 # Both are fixed rather than tuned by tf.data, which would spend memory on ever longer queues.
 _MOST_READERS = 16

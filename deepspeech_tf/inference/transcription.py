@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import soxr
 
-from deepspeech_tf import audio, console
+from deepspeech_tf import console
+from deepspeech_tf.audio import reading
+from deepspeech_tf.audio.pauses import LONGEST_S, PauseSplitter, Piece
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import log
 from deepspeech_tf.decoding.base import Decoder
+from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.inference.transcript import Transcript, Word
+from deepspeech_tf.inference.utterances import Utterance, can_stream, utterance_maker
 from deepspeech_tf.models.build import build_model
-from deepspeech_tf.pauses import LONGEST_S, PauseSplitter, Piece
-from deepspeech_tf.runtime import Runtime
-from deepspeech_tf.transcript import Transcript, Word
-from deepspeech_tf.utterances import Utterance, can_stream, utterance_maker
 
 _SPLIT_ADVICE = "Models trained on sentences often do better with --split_at_pauses."
 
@@ -63,10 +64,10 @@ class Transcriber:
     def transcribe(self, path: str | Path) -> Transcript:
         """A WAV, FLAC, MP3, Vorbis or Opus file of any length, rate and channel count."""
         stream = self._stream(self.sample_rate, str(path))
-        blocks = audio.stream_audio(path, self.sample_rate)
-        shown = console.progress(blocks, f"Transcribing {path}", unit=f"blocks of {audio.BLOCK_S} s")
+        blocks = reading.stream_audio(path, self.sample_rate)
+        shown = console.progress(blocks, f"Transcribing {path}", unit=f"blocks of {reading.BLOCK_S} s")
         for number, block in enumerate(shown):
-            if number * audio.BLOCK_S > LONGEST_S and self.can_stream and not self._split_at_pauses:
+            if number * reading.BLOCK_S > LONGEST_S and self.can_stream and not self._split_at_pauses:
                 self._warn_once(f"%s is long. {_SPLIT_ADVICE}", path)
             stream._feed(block)
         return stream.finish()
@@ -111,7 +112,7 @@ class Stream:
         """`chunk` is [samples] or [samples, channels], of int16 or of floats from -1 to 1."""
         if self._result is not None:
             raise UserError("This stream has finished. Start another with stream().")
-        samples = audio.from_array(chunk)
+        samples = reading.from_array(chunk)
         self._feed(self._resampler.resample_chunk(samples) if self._resampler else samples)
 
     def partial(self) -> str:
@@ -129,8 +130,8 @@ class Stream:
         return self._result
 
     def _feed(self, samples: np.ndarray) -> None:
-        for start in range(0, len(samples), audio.BLOCK_S * self._rate):
-            block = samples[start : start + audio.BLOCK_S * self._rate]
+        for start in range(0, len(samples), reading.BLOCK_S * self._rate):
+            block = samples[start : start + reading.BLOCK_S * self._rate]
             self._take(self._splitter.feed(block) if self._splitter else [Piece(self._samples_seen, block)])
             self._samples_seen += len(block)
             if self._splitter and self._splitter.in_pause and self._utterance.end > self._utterance.start:

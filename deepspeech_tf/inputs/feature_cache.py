@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.sample import Sample

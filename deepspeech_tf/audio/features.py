@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from deepspeech_tf.config.schema import FeatureOptions
+from deepspeech_tf.config.data import FeatureOptions
 
 NUM_COEFFICIENTS = 26
 NUM_MEL_CHANNELS = 40

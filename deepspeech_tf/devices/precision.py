@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from deepspeech_tf.config.schema import DeviceOptions
+from deepspeech_tf.config.devices import DeviceOptions
 
 _TENSOR_CORES, _BFLOAT16_CORES = (7, 0), (8, 0)  # compute capabilities: V100 and RTX 20; A100 and RTX 30
 

@@ -12,7 +12,8 @@ import numpy as np
 import soundfile
 import soxr
 
-from deepspeech_tf import audio_headers, stalls
+from deepspeech_tf import stalls
+from deepspeech_tf.audio import headers
 from deepspeech_tf.errors import UserError
 
 # DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
@@ -80,7 +81,7 @@ def _opened(source: str | Path | bytes, name: str) -> Iterator[_Sound]:
         if not head:
             raise AudioError(name, "empty", "the file is empty")
         try:
-            amended = audio_headers.amended(content)
+            amended = headers.amended(content)
             content.seek(0)
             # A descriptor lets libsndfile read without calling back into Python, and hides the extension.
             target: object = amended or content
@@ -91,10 +92,10 @@ def _opened(source: str | Path | bytes, name: str) -> Iterator[_Sound]:
                 if not _MIN_RATE <= sound.samplerate <= _MAX_RATE:
                     raise AudioError(name, "broken", f"its header gives a rate of {sound.samplerate} Hz")
                 if sound.format != "WAV":
-                    audio_headers.require_no_cut_in_log(sound.extra_info)
+                    headers.require_no_cut_in_log(sound.extra_info)
                 sound.length_is_known = sound.frames < 2**62 and not (amended and sound.format == "MP3")
                 yield sound
-        except audio_headers.WrongLength as error:
+        except headers.WrongLength as error:
             raise AudioError(name, "broken", str(error)) from None
         except soundfile.SoundFileError as error:
             raise AudioError(name, "broken", _unreadable(head, error)) from None
