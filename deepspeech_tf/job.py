@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -11,12 +10,11 @@ from deepspeech_tf.checkpoints import sources
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.models import describe_network, is_recurrent
-from deepspeech_tf.console import count, duration, log
+from deepspeech_tf.console import log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
-from deepspeech_tf.devices.runtime import Runtime, kernel_name
+from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export.plan import check_export, check_source_survives
 from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
@@ -26,16 +24,13 @@ from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
 from deepspeech_tf.inputs.pipeline import Pipeline
 from deepspeech_tf.manifests.corpus import Corpus, Listing
-from deepspeech_tf.models.build import build_model, count_parameters, load_weights
-from deepspeech_tf.report.page import write_report
-from deepspeech_tf.training import origin
+from deepspeech_tf.models.build import build_model, load_weights
+from deepspeech_tf.report.page import REPORT_FILE, write_report
+from deepspeech_tf.training import account, origin
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
 from deepspeech_tf.training.setup import usable_clips
 from deepspeech_tf.training.summaries import summary_folder
-
-REPORT_FILE = "report.html"
-_WORST_CLIPS_RECORDED = 20
 
 Show = Callable[[str], None]
 
@@ -119,7 +114,7 @@ def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) 
                 load_weights(setup.model, trained.weights)
                 evaluations = crew.evaluator.test(tests, config.testing, decoder, show)
                 for evaluation in evaluations:
-                    _record_test(store.folder, evaluation, trained.description, decoder)
+                    account.record_test(store.folder, evaluation, trained.description, decoder)
                 _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
             write_report([store.folder], store.folder / REPORT_FILE)
         log.info("The run's report is %s.", store.folder / REPORT_FILE)
@@ -152,62 +147,7 @@ def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: Check
 
 
 def _fit(crew: Crew, store: CheckpointStore) -> None:
-    setup, trainer = crew.setup, Trainer(crew, store)
-    progress, devices = setup.progress, setup.runtime
-    runlog.append(
-        store.folder,
-        "start",
-        epoch=progress.epoch,
-        step=progress.step,
-        last_epoch=trainer.last_epoch,
-        versions=runlog.package_versions(),
-        visible_devices=devices.visible,
-        devices=crew.devices,
-        strategy=setup.config.cluster.wanted or None,
-        network=describe_network(setup.spec.model),
-        lstm_kernel=kernel_name(crew.on_gpu) if is_recurrent(setup.spec.model) else None,
-        precision=crew.precision,
-        parameters=count_parameters(setup.model),
-        source=progress.source[0] if progress.source else None,
-        train_clips=len(trainer.clips),
-        train_audio_seconds=float(trainer.clips.seconds.sum()),
-        warnings=[devices.warning] if devices.warning else [],
-    )
+    trainer = Trainer(crew, store)
+    account.record_start(store.folder, crew, trainer)
     reason = trainer.run()
-    meter, steady = trainer.meter, trainer.meter.steady
-    meter.name_outliers(meter.roster)
-    said = {"reason": reason, "hint": meter.hint, "outliers": list(meter.outliers.values())}
-    runlog.append(store.folder, "stop", epoch=progress.epoch, step=progress.step, **said)
-    log.info("Training stopped after %s, since %s.", count(progress.epoch, "epoch"), reason)
-    if progress.best_score:
-        figure = progress.best_score[0]
-        best = f"loss is {figure:.3f}" if progress.best_by == "loss" else f"{progress.best_by.upper()} is {figure:.1%}"
-        log.info("The best dev %s, from epoch %d.", best, progress.best_epoch)
-        if progress.best_epoch <= progress.run_start_epoch < progress.epoch:
-            log.warning(
-                "No epoch of this run beat that earlier one, so tests and exports still use it. "
-                "For this run's model, pass --load_evaluate last."
-            )
-    if steady.batches:
-        log.info(
-            "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s in %s.",
-            *(duration(steady.seconds), steady.audio_seconds / steady.seconds),
-            *(100 * steady.input_wait_seconds / steady.seconds, ", ".join(crew.devices), crew.precision),
-        )
-    if len(meter.roster) > 1:
-        log.info("%s", meter.roster.table())
-
-
-def _record_test(folder: Path, evaluation: Evaluation, checkpoint: str, decoder: Decoder) -> None:
-    runlog.append(
-        folder,
-        "test",
-        file=evaluation.file,
-        checkpoint=checkpoint,
-        decoder=decoder.description,
-        clips=len(evaluation.clips),
-        loss=evaluation.loss,
-        wer=evaluation.wer,
-        cer=evaluation.cer,
-        worst=[dataclasses.asdict(clip) for clip in evaluation.clips[::-1][:_WORST_CLIPS_RECORDED]],
-    )
+    account.record_stop(store.folder, crew, trainer.meter, reason)

@@ -9,7 +9,8 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.training.feed import Layout
-from deepspeech_tf.training.fit import HostGuard, search
+from deepspeech_tf.training.fit import search
+from deepspeech_tf.training.host_guard import HostGuard
 from deepspeech_tf.training.step import TrainStep
 
 

@@ -37,7 +37,7 @@ class HalvedStep(TrainStep):
 
     def local_sums(self, passes: Sequence[Pass], step: int) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The losses, and each local replica's `Sums` over the passes, packed."""
-        self._restart_timing(step)
+        self.clock.start_update(step)
         losses, vectors = self._one_pass(self._begin(passes[0]), step, 0)
         for number, shares in enumerate(passes[1:], 1):
             more_losses, more = self._one_pass(self._begin(shares), step, number)

@@ -99,7 +99,7 @@ class Crew:
 
     def count_step(self, update: feed.Update, started: float) -> None:
         step = self.setup.step
-        busy = step.busy_seconds if step.times_replicas else np.array([time.perf_counter() - started])
+        busy = step.clock.busy_seconds if step.times_replicas else np.array([time.perf_counter() - started])
         self.gauges.add_step(update.clips, busy)
 
     def read(self) -> Reading:

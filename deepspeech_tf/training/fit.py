@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from deepspeech_tf import machine
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import size_flag
@@ -18,13 +17,12 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.inputs.pipeline import Pipeline
 from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.training.feed import Layout, rehearsal_pass
+from deepspeech_tf.training.host_guard import HEADROOM, HostGuard, Trial
 from deepspeech_tf.training.step import TrainStep
 
 _LARGEST_AUTO = 512
-_HEADROOM = 0.9  # memory fragments as a run goes on
 _FEW_UPDATES = 10  # in an epoch
 
-Trial = Callable[[int, int], None]  # runs an update of so many passes of so many clips, or raises OutOfMemory
 Settle = Callable[[Callable[[], Layout]], Layout]  # a search on this process's devices -> the layout for all
 
 
@@ -68,9 +66,8 @@ def fit_layout(
     wanted = _LARGEST_AUTO if layout.batch_size == AUTO else layout.batch_size
     wanted = min(most, wanted or math.ceil(layout.batch_frames * pipeline.longest_stretch / clips.frames.max()))
     try:
-        if (
-            runtime.on_gpu and not settle
-        ):  # cuDNN and NCCL take memory of their own, which a failed trial leaves none of
+        # cuDNN and NCCL take memory of their own, which a failed trial leaves none of.
+        if runtime.on_gpu and not settle:
             trial(1, 1)
         fitted = settle(lambda: search(layout, wanted, guarded)) if settle else search(layout, wanted, guarded)
     except OutOfMemory as error:
@@ -107,54 +104,10 @@ def search(layout: Layout, wanted: int, trial: Trial) -> Layout:
     while high - low > max(1, low // 8):
         size = (low + high) // 2
         low, high = (size, high) if fits(size, layout.passes if auto else 2) else (low, size)
-    size = max(1, round(low * _HEADROOM))
+    size = max(1, round(low * HEADROOM))
     if auto:
         return dataclasses.replace(layout, batch_size=size - size % 8 if size >= 16 else size)  # for tensor cores
     return dataclasses.replace(layout, splits=math.ceil(wanted / size))
-
-
-class HostGuard:
-    """On a CPU, taking too much memory is fatal. So a size is tried only if smaller ones say that it fits."""
-
-    def __init__(self, trial: Trial, limit_bytes: int, neighbours: int = 1) -> None:
-        self._trial = trial
-        self._idle = machine.resident_bytes()
-        free = machine.available_memory_bytes()
-        limits = [limit_bytes or None, None if free is None or self._idle is None else self._idle + free // neighbours]
-        self._limit = min(filter(None, limits), default=None)
-        self._peaks: list[tuple[int, int]] = []  # (size, bytes), of growing sizes
-
-    def __call__(self, size: int, passes: int) -> None:
-        if self._idle is None or self._limit is None:
-            return self._trial(size, passes)
-        while True:
-            tried = self._peaks[-1][0] if self._peaks else 0
-            if size <= tried:
-                return None
-            # The first figures include all that does not grow with the batch, so larger trials refine them.
-            next_size = next((n for n in (size, min(size, 2 * tried)) if self._predict(n) <= self._limit), 0)
-            if tried >= 4 and self._predict(size) > 2 * self._limit:
-                next_size = 0
-            next_size = next_size if tried else 1
-            if not next_size and tried > 1:
-                raise OutOfMemory(f"{count(size, 'clip')} would take more memory than there is.", self._advice)
-            machine.forget_peak_memory()
-            self._trial(next_size or 2, passes)
-            peak = machine.peak_memory_bytes() or 0
-            if peak > self._limit:
-                raise OutOfMemory(f"{count(size, 'clip')} would take more memory than there is.", self._advice)
-            self._peaks.append((next_size or 2, peak))
-
-    @property
-    def _advice(self) -> str:
-        return f"The run may use {(self._limit or 0) / 2**30:.1f} GiB here."
-
-    def _predict(self, size: int) -> float:
-        if not self._peaks:
-            return math.inf
-        (first, first_peak), (last, last_peak) = [(0, self._idle or 0), *self._peaks][-2:]
-        per_clip = max((last_peak - first_peak) / (last - first), (last_peak - self._peaks[0][1]) / last)
-        return last_peak + per_clip * (size - last) / _HEADROOM
 
 
 def _announce(typed: Layout, fitted: Layout, wanted: int, batch_norm: bool) -> None:

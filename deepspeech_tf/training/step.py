@@ -1,25 +1,21 @@
 """One update of the weights, from one or more batches on each of one or more replicas."""
 
-import time
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.inputs.pipeline import Batch, batch_spec
-from deepspeech_tf.kernels import native
 from deepspeech_tf.kernels.ctc import ctc_loss
 from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.models.layers import TrainPass
 from deepspeech_tf.training.loss_scale import LossScale
 from deepspeech_tf.training.optimizers import build_optimizer
+from deepspeech_tf.training.replica_clock import ReplicaClock
 
 _NORM_MOMENTUM = 0.9  # of batch norm's running averages
-_GPU_TIMED_EVERY = 20  # steps; timing one makes the host wait for the cards
 
 
 class Share(NamedTuple):
@@ -83,11 +79,8 @@ class TrainStep:
             )
             self.loss_scale = LossScale(needed=model.compute_dtype == "float16")
         self._held: Any = None  # `Sums` of variables, made when an update first takes several passes
-        # Replicas in step all finish together, so only the time until each has its gradient tells them apart.
         self.times_replicas = strategy.num_replicas_in_sync > 1
-        self.busy_seconds = np.zeros(len(strategy.extended.worker_devices))  # in the latest timed update
-        self._pass_began = 0.0
-        self._timed_every = _GPU_TIMED_EVERY if native.has_gpu() else 1
+        self.clock = ReplicaClock(len(strategy.extended.worker_devices))
 
         shares = [Share(batch_spec(spec.features), tf.TensorSpec([], tf.bool))] * len(strategy.extended.worker_devices)
         step, rate, commit = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.float32, tf.bool))
@@ -98,7 +91,7 @@ class TrainStep:
     def __call__(self, passes: Sequence[Pass], step: int, rate: float, commit: bool = True) -> StepResult:
         """Without `commit` it does all the same work, and changes nothing."""
         ending = (tf.constant(rate, tf.float32), tf.constant(commit))
-        self._restart_timing(step)
+        self.clock.start_update(step)
         if len(passes) == 1:
             return self.function(self._begin(passes[0]), tf.constant(step, tf.int64), *ending)
         self._make_held()
@@ -153,33 +146,9 @@ class TrainStep:
             losses = self.losses(batch, train_pass)
         return losses, tape.gradient(losses, weights, tf.fill(tf.shape(losses), factor))
 
-    def _restart_timing(self, step: int) -> None:
-        if step % self._timed_every == 0:
-            self.busy_seconds[:] = 0
-
     def _begin(self, shares: Pass) -> list[Share]:
-        self._pass_began = time.perf_counter()
+        self.clock.start_pass()
         return list(shares)
-
-    def _timed(self, losses: tf.Tensor, last_gradient: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
-        """`losses`, once this replica's time is noted. Unlike `tf.timestamp`, it waits for no other replica."""
-
-        def note(replica: np.ndarray, _: np.ndarray) -> np.ndarray:
-            self.busy_seconds[replica % len(self.busy_seconds)] += time.perf_counter() - self._pass_began
-            return np.zeros([], np.float32)
-
-        inputs = [tf.distribute.get_replica_context().replica_id_in_sync_group, tf.reshape(last_gradient, [-1])[:1]]
-
-        def noted() -> tf.Tensor:
-            with tf.device("/CPU:0"):
-                zero = tf.ensure_shape(tf.numpy_function(note, inputs, tf.float32, stateful=False), [])
-            return losses + zero
-
-        if self._timed_every == 1:
-            return noted()
-        with tf.device("/CPU:0"):
-            ordinary = step % self._timed_every != 0
-        return tf.cond(ordinary, lambda: losses, noted)
 
     def _whole(self, shares: Pass, step: tf.Tensor, rate: tf.Tensor, commit: tf.Tensor) -> StepResult:
         def on_replica(share: Share) -> StepResult:
@@ -222,7 +191,7 @@ class TrainStep:
         frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
         measured = {id(variable): value for variable, value in train_pass.statistics}
         if self.times_replicas:
-            losses = self._timed(losses, gradients[0], step)
+            losses = self.clock.timed(losses, gradients[0], step)
         return losses, Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
 
     def _update(self, sums: Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
