@@ -11,7 +11,6 @@ from pathlib import Path
 
 import runs
 from deepspeech_tf.manifests.csv import read_csv
-from measure import describe_cpu
 
 
 def tuned_scorer(folder: Path, corpus: Path) -> Path:
@@ -55,7 +54,7 @@ def main() -> None:
                 row["scorer_wer"] = runs.test(folder, args.corpus, tuned_scorer(folder, args.corpus))["wer"]
         rows[str(seed)] = row
 
-    print(f"{describe_cpu()}, in {row['precision']}\n")
+    print(f"{runs.describe_cpu()}, in {row['precision']}\n")
     keys = [key for key in row if key != "precision" and all(each[key] is not None for each in rows.values())]
     rows["mean"] = {key: statistics.fmean(each[key] for each in rows.values()) for key in keys}
     print(f"| seed | {' | '.join(keys)} |\n" + "|---" * (len(keys) + 1) + "|")

@@ -33,6 +33,7 @@ from deepspeech_tf.manifests.cache import ClipCache  # noqa: E402
 from deepspeech_tf.manifests.check import check_corpus  # noqa: E402
 from deepspeech_tf.manifests.corpus import alphabet_from_data, read_listings  # noqa: E402
 from deepspeech_tf.manifests.csv import iterate_csv, read_csv, write_csv  # noqa: E402
+from runs import script  # noqa: E402
 
 FILES = 1000
 RATE = 16000
@@ -101,7 +102,7 @@ def start_up(corpus: Path) -> dict[str, float]:
 def training_memory(corpus: Path) -> str:
     """Of a real `train` with a tiny network. The cache must be filled."""
     flags = f"--n_hidden 16 --train_batch_size {BATCH_SIZE} --device cpu --summary_dir {corpus.stem}.summaries".split()
-    command = [sys.executable, ROOT / "bin" / "train.py", "--train_files", corpus, "--checkpoint_dir", f"{corpus}.run"]
+    command = script("train", "--train_files", corpus, "--checkpoint_dir", f"{corpus}.run")
     with subprocess.Popen([*command, *flags], cwd=corpus.parent, stderr=subprocess.PIPE, text=True) as process:
 
         def megabytes(name: str) -> float:

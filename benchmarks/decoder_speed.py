@@ -28,7 +28,7 @@ from deepspeech_tf.config.scorer import DEFAULT_ALPHA, DEFAULT_BETA, ScorerOptio
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.lm.build import build_scorer
 from deepspeech_tf.manifests.read import read_manifest
-from measure import describe_cpu
+from runs import describe_cpu
 
 # By how much the right label leads the others' noise, which has a deviation of 1.5.
 MARGINS = {"sharp": 14.0, "typical": 7.5, "weak": 5.5}

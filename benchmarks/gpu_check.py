@@ -18,6 +18,7 @@ sys.path.insert(0, str(ROOT))
 
 from deepspeech_tf import runlog  # noqa: E402
 from deepspeech_tf.errors import UserError  # noqa: E402
+from runs import as_flags, script  # noqa: E402
 
 WIDTH = 1024
 # Two runs that differ only in rounding drift apart, and the test set is a hundred clips.
@@ -39,8 +40,7 @@ class Side:
 def train(device: str, folder: Path, **options: object) -> runlog.RunRecord:
     folder.mkdir(parents=True)
     options |= {"checkpoint_dir": folder, "summary_dir": folder / "summaries", "feature_cache": folder / "features"}
-    flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    command = [sys.executable, "bin/train.py", "--config", "data/en/demo.yaml", "--device", device, *flags]
+    command = script("train", "--config", "data/en/demo.yaml", "--device", device, *as_flags(**options))
     log = folder.with_suffix(".log")
     print(f"Training on the {device.upper()}; the log is {log}", file=sys.stderr)
     with log.open("wb") as file:

@@ -8,12 +8,15 @@ nonsense, which is the slowest case for a beam search, so the beam is narrow and
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -21,8 +24,8 @@ import soundfile
 import peers
 from deepspeech_tf import files
 from deepspeech_tf.errors import UserError
-from measure import Measured, measure
-from peers import BATCH_SIZE, ROOT, SAMPLE_RATE, as_flags, with_spread
+from peers import BATCH_SIZE, ROOT, SAMPLE_RATE, with_spread
+from runs import as_flags, script
 
 BEAM_WIDTH = 8
 # As the `stt` client does, it times one file after the model has loaded. A shorter one has run before it.
@@ -39,15 +42,24 @@ print(f"Inference took {time.perf_counter() - started:.3f}s")
 Times = dict[str, dict[str, list[float]]]  # by work, then by tool
 
 
-def run(command: list[object], log: Path) -> Measured:
-    try:
-        return measure(list(map(str, command)), log, {**peers.NO_GPU, "PYTHONPATH": str(ROOT)})
-    except subprocess.CalledProcessError as error:
-        raise UserError(f"A command failed with exit code {error.returncode}. See {log}.") from None
+class Measured(NamedTuple):
+    output: str
+    wall_seconds: float
+
+
+def run(command: Sequence[object], log: Path) -> Measured:
+    variables = {**os.environ, **peers.NO_GPU, "PYTHONPATH": str(ROOT)}
+    with log.open("wb") as file:
+        started = time.monotonic()
+        code = subprocess.run([*map(str, command)], stdout=file, stderr=subprocess.STDOUT, env=variables).returncode
+        seconds = time.monotonic() - started
+    if code:
+        raise UserError(f"A command failed with exit code {code}. See {log}.")
+    return Measured(log.read_text(encoding="utf-8", errors="replace"), seconds)
 
 
 def inference_seconds(measured: Measured) -> float:
-    return float(re.findall(r"Inference took ([\d.]+)s", "\n".join(line for _, line in measured.lines))[-1])
+    return float(re.findall(r"Inference took ([\d.]+)s", measured.output)[-1])
 
 
 def compare(arguments: argparse.Namespace, coqui_python: str, folder: Path) -> Times:
@@ -58,8 +70,8 @@ def compare(arguments: argparse.Namespace, coqui_python: str, folder: Path) -> T
     speech = speech[: arguments.file_seconds * SAMPLE_RATE]
     soundfile.write(state / "file.wav", speech, SAMPLE_RATE)
 
-    def ours(command: str, **flags: object) -> list[object]:
-        return [sys.executable, ROOT / "bin" / f"{command}.py", *as_flags(device="cpu", **flags)]
+    def ours(command: str, **flags: object) -> list[str]:
+        return script(command, *as_flags(device="cpu", **flags))
 
     network = {"n_hidden": arguments.n_hidden, "alphabet_config_path": corpus / "alphabet.txt"}
 

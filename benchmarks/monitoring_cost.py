@@ -17,11 +17,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measure import describe_cpu
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from deepspeech_tf.cli.main import main as deepspeech_tf
+from runs import describe_cpu
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ import deepspeech_tf  # noqa: E402
 from deepspeech_tf.errors import UserError  # noqa: E402
 from deepspeech_tf.manifests.csv import write_csv  # noqa: E402
 from deepspeech_tf.manifests.read import read_manifest  # noqa: E402
-from measure import describe_cpu, describe_python  # noqa: E402
+from runs import describe_cpu  # noqa: E402
 
 BATCH_SIZE = 16
 SAMPLE_RATE = 16_000
@@ -63,6 +63,19 @@ def python_with(peer: str, ready: str | None, base: str | None, work: Path) -> s
     return python
 
 
+def describe_python(python: str | Path, packages: tuple[str, ...]) -> str:
+    """The versions of an interpreter and of some of its packages, such as "Python 3.7.16, numpy 1.18.5"."""
+    program = (
+        "import platform, sys\n"
+        "try: from importlib.metadata import version\n"
+        "except ImportError: from importlib_metadata import version\n"
+        "versions = [name + ' ' + version(name) for name in sys.argv[1:]]\n"
+        "print('Python ' + platform.python_version(), *versions, sep=', ')"
+    )
+    done = subprocess.run([python, "-c", program, *packages], capture_output=True, text=True, check=True)
+    return done.stdout.strip()
+
+
 def describe_setup(pythons: dict[str, str]) -> dict[str, str]:
     ours = describe_python(sys.executable, ("tensorflow", "keras", "numba"))
     setup = {"CPU": describe_cpu(), "ours": f"deepspeech-tf {deepspeech_tf.__version__}, {ours}"}
@@ -105,10 +118,6 @@ def whole_batches(clips: list[Clip], count: int) -> list[Clip]:
 def write_clips(path: Path, clips: list[Clip]) -> Path:
     write_csv(path, [(clip.path, clip.transcript) for clip in clips])
     return path
-
-
-def as_flags(**flags: object) -> list[str]:
-    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
 
 
 def with_spread(values: Sequence[float], form: str = ",.1f") -> str:

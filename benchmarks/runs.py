@@ -12,15 +12,28 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from deepspeech_tf import machine  # noqa: E402
 from deepspeech_tf.runlog import read_run  # noqa: E402
+
+
+def describe_cpu() -> str:
+    return f"{machine.cpu_name()}, {machine.usable_cores()} cores"
+
+
+def script(name: str, *words: object) -> list[str]:
+    """The command line of bin/NAME.py."""
+    return [sys.executable, str(ROOT / "bin" / f"{name}.py"), *map(str, words)]
+
+
+def as_flags(**flags: object) -> list[str]:
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
 
 
 def command(name: str, log: Path, *words: object) -> str:
     """Returns its standard output. Its notices are added to `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as notices:
-        line = [sys.executable, str(ROOT / "bin" / f"{name}.py"), *map(str, words)]
-        done = subprocess.run(line, stdout=subprocess.PIPE, stderr=notices, text=True)
+        done = subprocess.run(script(name, *words), stdout=subprocess.PIPE, stderr=notices, text=True)
     if done.returncode:
         sys.exit(f"{name} failed; see {log}")
     return done.stdout

@@ -15,13 +15,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import describe_cpu
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
-
-from deepspeech_tf.manifests.csv import read_csv, write_csv  # noqa: E402
-from deepspeech_tf.runlog import read_run  # noqa: E402
+from deepspeech_tf.manifests.csv import read_csv, write_csv
+from deepspeech_tf.runlog import read_run
+from runs import describe_cpu, script
 
 ALONE = "one process"
 # The flags, the cores of each command, and how many commands run at once.
@@ -51,7 +49,7 @@ def train(row: str, common: list[str], work: Path) -> tuple[float, float]:
     for number in range(commands):
         folder, pinned = Path(tempfile.mkdtemp(dir=work)), ",".join(map(str, available[number : number + cores]))
         words = [*common, *flags.split(), "--checkpoint_dir", str(folder), "--summary_dir", str(folder)]
-        command = ["taskset", "-c", pinned, sys.executable, str(ROOT / "bin/train.py"), *words]
+        command = ["taskset", "-c", pinned, *script("train", *words)]
         runs.append((folder, subprocess.Popen(command, stderr=subprocess.PIPE, text=True)))
     speeds, steps = [], []
     for folder, process in runs:

@@ -25,7 +25,8 @@ import peers
 from contenders.turns import REPORT
 from deepspeech_tf import files
 from deepspeech_tf.errors import UserError
-from peers import BATCH_SIZE, ROOT, Clip, as_flags, with_spread
+from peers import BATCH_SIZE, ROOT, Clip, with_spread
+from runs import as_flags, script
 from speed_chart import NAMES, draw_chart
 
 FORMAT_VERSION = 2
@@ -170,7 +171,7 @@ def race(row: Row, contenders: dict[str, list[str]], rounds: int, folder: Path) 
 def seconds_to_first_step(flags: str, corpus: Path, folder: Path) -> list[float]:
     """Of a first and a second run of one command, on the corpus as it is."""
     where = as_flags(train_files=corpus / "train.csv", alphabet_config_path=corpus / "alphabet.txt")
-    command = [sys.executable, str(ROOT / "bin" / "train.py"), "--device", "cpu", *flags.split(), *where]
+    command = script("train", "--device", "cpu", *flags.split(), *where)
     seconds = []
     for _ in range(2):
         started = time.monotonic()

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import runs
 from deepspeech_tf.manifests.csv import read_csv, write_csv
-from measure import describe_cpu
 
 CHANGES = {
     "finetune": "",
@@ -56,7 +55,7 @@ def main() -> None:
         name: runs.test(folders[name], args.target) for name in {"from scratch", "finetune", best} if not args.dev_only
     }
 
-    print(f"{describe_cpu()}\n\n| Run | Dev CER | Test CER | Test WER | Against scratch |\n" + "|---" * 5 + "|")
+    print(f"{runs.describe_cpu()}\n\n| Run | Dev CER | Test CER | Test WER | Against scratch |\n" + "|---" * 5 + "|")
     for name, row in rows.items():
         cells = ["", "", ""]
         if test := tested.get(name):
