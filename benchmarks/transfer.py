@@ -14,11 +14,10 @@ from deepspeech_tf.manifests.csv import read_csv, write_csv
 
 CHANGES = {
     "finetune": "",
-    "drop 2": "--drop_source_layers 2",
-    "drop 4": "--drop_source_layers 4",
+    "drop 3": "--drop_source_layers 3",
     "freeze 3": "--freeze_source_layers 3",
-    "rate 0.001": "--learning_rate 0.001",
-    "rate 0.01": "--learning_rate 0.01",
+    "rate 0.015": "--learning_rate 0.015",
+    "AdamW": "--optimizer adamw --learning_rate 0.003 --weight_decay 0.01",
     "no augmentation": "--augment= --speed_factors=",
 }
 
@@ -46,7 +45,7 @@ def main() -> None:
     few = args.work / "target.csv"
     subset(args.target, args.minutes, few)
     flags = {name: f"--config finetune --load_checkpoint_dir '{args.source}' {more}" for name, more in CHANGES.items()}
-    flags["from scratch"] = "--config small-corpus --train_batch_seconds 20 --epochs 90"
+    flags["from scratch"] = "--config small-corpus --train_batch_seconds 20 --epochs 60"
     folders = {name: args.work / name.replace(" ", "-") for name in flags}
     cache = f"--feature_cache '{args.work / 'features'}'"
     rows = {name: runs.train(folders[name], args.target, f"{flags[name]} {cache}", few) for name in flags}

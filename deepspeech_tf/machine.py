@@ -7,15 +7,18 @@ import platform
 import sys
 from pathlib import Path
 
+_CGROUP = Path("/sys/fs/cgroup")
+
 
 def usable_cores() -> int:
     """The cores that this process may use, within its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, round(int(quota) / int(period))))
-    except (OSError, ValueError):  # no cgroup, or the quota is "max"
-        return cores
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or the quota is "max"
+            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
+            if quota > 0:
+                return max(1, min(cores, round(quota / period)))
+    return cores
 
 
 def cpu_name() -> str:

@@ -6,6 +6,7 @@ from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.doctor import startup
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.machine import usable_cores
 from helpers import DATA, run_script
 from simulated_machine import machine  # noqa: F401
 
@@ -56,3 +57,21 @@ def test_train_stops_with_the_doctors_diagnosis_before_any_work(machine, tmp_pat
     assert startup.explain_no_gpu().message in result.err
     assert "eboot" in result.err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("contents", "cores"),
+    [
+        ({"cpu.max": "300000 100000"}, 3),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_cores_under_either_kind_of_cgroup(tmp_path, monkeypatch, contents, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in contents.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("deepspeech_tf.machine._CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    assert usable_cores() == cores

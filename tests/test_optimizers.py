@@ -117,6 +117,7 @@ def test_average_of_the_best_epochs_is_used_only_if_it_is_better(train, tmp_path
     best = stored(run, "best").model
     np.testing.assert_allclose(best.weights["lstm/kernel"], (second + fourth) / 2 if wins else second, atol=1e-7)
     assert ("the average of epochs 2, 4" in best.description) == wins
+    assert ("the average of the best epochs" in (run / "report.html").read_text()) == wins
     assert np.array_equal(stored(run).model.weights["lstm/kernel"], fourth)
 
 

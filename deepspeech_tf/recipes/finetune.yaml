@@ -3,8 +3,9 @@ drop_source_layers: 1
 dropout_rate: 0.15
 speed_factors: 0.9,1,1.1
 augment: spec_augment[freq_masks=2,freq_width=6,time_masks_per_second=0.7,time_width=120]
-optimizer: adamw
-learning_rate: 0.003
+optimizer: muon
+weight_decay: 0.1
+learning_rate: 0.005
 beta2: 0.98
 warmup_epochs: 1
 lr_schedule: cosine

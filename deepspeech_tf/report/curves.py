@@ -29,7 +29,7 @@ def _series(runs: Sequence[Run], key: str, role: str) -> Iterator[Series]:
     """Colour tells runs apart. With one run, it is free to tell train from dev."""
     for run in runs:
         points = [(epoch["epoch"], number(epoch.get(key))) for epoch in run.epochs]
-        ringed = run.best.get("epoch") if role == "dev" else None
+        ringed = run.best.get("epoch") if role == "dev" and "epochs" not in run.best else None
         if len(runs) == 1:
             yield Series(role, int(role != "dev"), points, ringed=ringed)
         elif key.endswith("loss"):
@@ -75,7 +75,9 @@ def curves(runs: Sequence[Run]) -> Markup | None:
     trained = [run for run in runs if run.epochs]
     if not trained:
         return section("Training", note("No epoch has finished."))
-    remarks = ["A ring marks the epoch of the best checkpoint."] * any(run.best for run in runs)
+    remarks = ["A ring marks the epoch of the best checkpoint."] * any(
+        run.best and "epochs" not in run.best for run in runs
+    )
     if blind := [run.name for run in trained if not any(map(run.values, ("dev_loss", "dev_wer")))]:
         remarks.append(f"No dev figures for {', '.join(blind)}: --dev_files adds error curves.")
     return section(

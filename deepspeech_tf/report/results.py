@@ -43,7 +43,8 @@ def _tiles(run: Run) -> Iterator[Markup | None]:
         remark = f"CER {figures.percent(test.get('cer'))}, {names[str(test.get('file'))]}"
         yield _tile("Test WER", figures.percent(test.get("wer")), remark)
     if best := run.best:
-        remark = f"CER {figures.percent(best.get('dev_cer'))}, epoch {figures.plain(best['epoch'])}"
+        source = "the average of the best epochs" if "epochs" in best else f"epoch {figures.plain(best['epoch'])}"
+        remark = f"CER {figures.percent(best.get('dev_cer'))}, {source}"
         yield _tile("Dev WER", figures.percent(best.get("dev_wer")), remark)
     elif run.epochs:
         yield _tile("Training loss", figures.plain(run.epochs[-1].get("train_loss")), "in the last epoch")

@@ -22,6 +22,7 @@ class Run:
     epochs: list[Entry]  # in order, each with a number
     phases: list[Entry]
     tests: list[Entry]  # the latest for each file and decoder; `outdated` if training went on after it
+    averages: list[Entry]
     stop: Entry | None  # None if training is going on, or was killed
 
     @property
@@ -30,9 +31,10 @@ class Run:
 
     @property
     def best(self) -> Entry:
-        """The epoch of the best checkpoint. Empty without a dev set."""
+        """The epoch of the best checkpoint, or the average that it is. Empty without a dev set."""
         validated = [epoch for epoch in self.epochs if number(epoch.get("dev_loss")) is not None]
-        marked = [epoch for epoch in validated if epoch.get("best")]
+        marked = [entry for entry in (*validated, *self.averages) if entry.get("best")]
+        marked.sort(key=lambda entry: entry["epoch"])  # an average comes after the epoch that it ends with
         return marked[-1] if marked else min(validated, key=lambda epoch: epoch["dev_loss"], default={})
 
     @property
@@ -82,6 +84,7 @@ def _run(record: runlog.RunRecord, name: str, position: int) -> Run:
         epochs=[epochs[key] for key in sorted(epochs)],
         phases=record.events("phases"),
         tests=list(tests.values()),
+        averages=[entry for entry in record.events("average") if number(entry.get("epoch")) is not None],
         stop=stop,
     )
 
