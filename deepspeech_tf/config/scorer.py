@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from deepspeech_tf.config.option import option
 
-# Those of DeepSpeech 0.9's English scorer, to two decimals.
+# For an ARPA file, which stores none: those of DeepSpeech 0.9's English scorer, to two decimals.
 DEFAULT_ALPHA, DEFAULT_BETA = 0.93, 1.18
+# What `tune` finds for small models lies around these.
+_SMALL_MODEL_ALPHA, _SMALL_MODEL_BETA = 0.5, 1.0
 MAX_WEIGHT = 1000  # of alpha and beta, whose useful values lie between 0 and 5
 LARGE_TEXT_WORDS = 1_000_000
 
@@ -31,14 +33,14 @@ class ScorerOptions:
         minimum=0,
     )
     default_alpha: float = option(
-        DEFAULT_ALPHA,
+        _SMALL_MODEL_ALPHA,
         "Weight of the language model, stored in the scorer.",
         minimum=0,
         maximum=MAX_WEIGHT,
         aliases=("lm_alpha",),
     )
     default_beta: float = option(
-        DEFAULT_BETA,
+        _SMALL_MODEL_BETA,
         "Bonus for each word, stored in the scorer.",
         minimum=-MAX_WEIGHT,
         maximum=MAX_WEIGHT,
