@@ -145,6 +145,6 @@ def original_tflite(variables, described, relu_clip=20.0, activation="RELU"):
     graph.output("logits", apply("SOFTMAX", product(hidden(h, "layer_5"), "layer_6/weights", "layer_6/bias")))
     for name, value in described.items():
         is_text = isinstance(value, bytes)
-        constant = graph.string("", value) if is_text else graph.constant("", np.array([value], np.int32))
+        constant = graph.strings("", [value]) if is_text else graph.constant("", np.array([value], np.int32))
         graph.output(name, graph.reshape(constant, [1]))
     return bytes(graph.finish(b"Another exporter"))

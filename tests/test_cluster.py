@@ -152,7 +152,7 @@ def test_local_workers_share_the_cards(machine):
     machine.cards(*[Card()] * 4)
     assert shares.cards_for(DeviceOptions(), 2) == ["0,1", "2,3"]
     machine.env(CUDA_VISIBLE_DEVICES="4,5,6,7")
-    assert shares.cards_for(DeviceOptions(gpus="3,1"), 2) == ["7", "5"]
+    assert shares.cards_for(DeviceOptions(gpus="3,1"), 2) == ["5", "7"]
     assert shares.cards_for(DeviceOptions(device="cpu"), 3) == []
     with pytest.raises(UserError, match="4 GPUs cannot be shared equally"):
         shares.cards_for(DeviceOptions(), 3)

@@ -25,7 +25,7 @@ import os, sys, time
 from deepspeech_tf.backend import tf
 from deepspeech_tf.cli.main import main
 from deepspeech_tf.cluster.steps import HalvedStep
-from deepspeech_tf.pipeline import Pipeline
+from deepspeech_tf.inputs.pipeline import Pipeline
 
 load, local_sums = Pipeline.load, HalvedStep.local_sums
 
@@ -127,7 +127,7 @@ def test_local_workers_keep_to_loopback_name_a_frozen_one_and_resume(cli, start,
     progress = stored(run).progress
     assert progress["step"] > step
 
-    assert cli("train", *flags, "--epochs", progress["epoch"] + 1).code == 0
+    assert cli("train", *flags, "--precision", "float32", "--epochs", progress["epoch"] + 1).code == 0
     epochs = events(run)
     assert [epoch["epoch"] for epoch in epochs] == list(range(1, progress["epoch"] + 2))
     assert [(each["replicas"], each["precision"]) for each in (epochs[0], epochs[-1])] == [

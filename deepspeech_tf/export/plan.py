@@ -15,7 +15,6 @@ from deepspeech_tf.config.models import describe_network, size_flag
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
-from deepspeech_tf.models.build import weight_sizes
 
 FORMAT_VERSION = 1
 # Each export carries this mark, by which a later one knows what it may replace.
@@ -91,6 +90,8 @@ def check_possible(options: ExportOptions, spec: ModelSpec, scorer_path: str) ->
         raise UserError(f"The export's file names are too long. They are made of {flags}: shorten those.")
     files.require_writable(options.export_dir, "export_dir", folder=True)
     _check_replaceable(options, targets)
+    from deepspeech_tf.models.build import weight_sizes  # it loads TensorFlow
+
     num_weights = sum(weight_sizes(spec).values())
     tflite_bytes = options.export_tflite * num_weights * (1 if options.export_quantize else 4)
     if options.export_tflite:
