@@ -1,11 +1,10 @@
 # From a small-corpus model to a new language. Name the model with --load_checkpoint_dir.
+# Freezing layers and augmentation both did worse in benchmarks/transfer.py.
 drop_source_layers: 1
 dropout_rate: 0.15
-speed_factors: 0.9,1,1.1
-augment: spec_augment[freq_masks=2,freq_width=6,time_masks_per_second=0.7,time_width=120]
 optimizer: muon
 weight_decay: 0.1
-learning_rate: 0.005
+learning_rate: 0.002
 beta2: 0.98
 warmup_epochs: 1
 lr_schedule: cosine

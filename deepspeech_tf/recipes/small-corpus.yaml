@@ -1,4 +1,4 @@
-# From scratch on 1 to 20 hours of any language: a QuartzNet of 1.3 M weights, with one output every 30 ms.
+# From scratch on 1 to 20 hours of any language: a QuartzNet of 1.2 M weights, with one output every 30 ms.
 model: quartznet
 blocks: 5
 sub_blocks: 2

@@ -171,8 +171,11 @@ def _suggest_recipe(setup: Setup, origin: Origin) -> None:
         log.warning(
             "The way that the source was trained is not inherited. `--config finetune` has settings to suit it."
         )
-    if origin.transfer and deepspeech1 and recipe == "finetune" and setup.progress.learning_rate > 0.001:
-        log.warning("The finetune recipe is for small-corpus models. For this one, add --learning_rate 0.0001.")
+    if origin.transfer and deepspeech1 and recipe == "finetune":
+        log.warning(
+            "The finetune recipe suits small-corpus models. In its place, try --drop_source_layers 1 "
+            "--learning_rate 0.0001."
+        )
     if from_scratch and deepspeech1 and seconds < _SMALL_CORPUS_S:
         log.info(
             "DeepSpeech's network needs hundreds of hours from scratch, and this is %s. `--config small-corpus` learns "
