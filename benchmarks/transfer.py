@@ -2,7 +2,8 @@
 
 The source is a finished run, such as the one that `accuracy.py en_librispeech small-corpus` leaves. The target is a
 folder with train.csv, dev.csv, test.csv and alphabet.txt. Each row is the `finetune` recipe with some flags. The dev
-set picks each row's checkpoint, and the best row, which the recipe follows. Only that and the run from scratch are tested.
+set picks each row's checkpoint, and the best row, which the recipe follows. Only that and the run from scratch are
+tested.
 """
 
 import argparse
