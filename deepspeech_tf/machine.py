@@ -5,20 +5,49 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_ROOT = Path("/")
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's control group and those above it, of both versions. Slurm and systemd nest them."""
+    mount = root / "sys/fs/cgroup"
+    yield from (mount, mount / controller)
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(group.lstrip("/"))
+                yield from ((mount / controller if controllers else mount) / each for each in (own, *own.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Empty if there is no such file, or its limit is "max"."""
+    try:
+        return [int(word) for name in names for word in (group / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def cpu_quota(root: Path) -> float | None:
+    """In cores."""
+    groups = _cgroups("cpu", root)
+    pairs = (_numbers(each, "cpu.max") or _numbers(each, "cpu.cfs_quota_us", "cpu.cfs_period_us") for each in groups)
+    return min((pair[0] / pair[1] for pair in pairs if len(pair) == 2 and min(pair) > 0), default=None)
 
 
 def usable_cores() -> int:
     """The cores that this process may use, within its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or the quota is "max"
-            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
-            if quota > 0:
-                return max(1, min(cores, round(quota / period)))
-    return cores
+    return max(1, min(cores, round(cpu_quota(_ROOT) or cores)))
+
+
+def _memory_limits() -> Iterator[tuple[int, Path]]:
+    for group in _cgroups("memory", _ROOT):
+        for limit in _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes"):
+            yield limit, group
 
 
 def cpu_name() -> str:
@@ -30,17 +59,14 @@ def cpu_name() -> str:
 
 
 def total_memory_bytes() -> int | None:
-    """The machine's memory, or its container's limit if that is lower."""
+    """The machine's memory, or its container's or Slurm job's limit if that is lower."""
     if sys.platform == "win32":
         return None
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return total
+    return min([total, *(limit for limit, _ in _memory_limits())])
 
 
-def _kernel_figure(path: str, name: str) -> int | None:
+def _kernel_figure(path: str | Path, name: str) -> int | None:
     """From one of Linux's "name: number [kB]" tables, in bytes."""
     with contextlib.suppress(OSError):
         for words in map(str.split, Path(path).read_text().splitlines()):
@@ -55,10 +81,13 @@ def resident_bytes() -> int | None:
 
 def available_memory_bytes() -> int | None:
     """What this process could take on top of what it has, within its container's limit."""
-    free, total = _kernel_figure("/proc/meminfo", "MemAvailable"), total_memory_bytes()
-    if free is None or total is None:
+    free = _kernel_figure("/proc/meminfo", "MemAvailable")
+    if free is None:
         return None
-    return min(free, total - (_kernel_figure("/sys/fs/cgroup/memory.stat", "anon") or 0))
+    for limit, group in _memory_limits():
+        held = (_kernel_figure(group / "memory.stat", name) or 0 for name in ("anon", "total_rss"))
+        free = min(free, limit - max(held))
+    return free
 
 
 def peak_memory_bytes() -> int | None:

@@ -154,7 +154,7 @@ def test_other_tensorflow_version_is_named(machine, cli):
 
 def test_startup_check_does_not_import_tensorflow(machine, tmp_path):
     machine.on_import("tensorflow", f"open({str(tmp_path / 'imported')!r}, 'w')")
-    done = python("from deepspeech_tf.doctor.startup import *; print(explain_no_gpu().present, gpu_findings())")
+    done = python("from deepspeech_tf.doctor.startup import *; print(explain_no_gpu().present, review_gpus().findings)")
     assert done.stdout == "True []\n"
     assert not (tmp_path / "imported").exists()
 
@@ -197,7 +197,7 @@ def test_trials_run_on_a_logical_cpu_and_agree_with_the_first(real_trials):
     assert all(trial.difference < 1e-5 and trial.seconds > 0 for trial in tried.done)
     assert "running the LSTM step on CPU:1" in stages
     # The check for cuDNN can fail: the CPU's LSTM and loss do not use it.
-    lstm, ctc = [finding for finding in trial_rules.findings(tried, "error") if finding.id == "slow-kernel"]
+    lstm, ctc = [finding for finding in trial_rules.findings(tried) if finding.id == "slow-kernel"]
     assert ("LSTM" in lstm.cause, "CTC" in ctc.cause) == (True, True)
 
 
@@ -265,7 +265,7 @@ def test_gpu_that_is_listed_but_cannot_work_is_unusable(machine, cli):
 )
 def test_failed_trial_is_explained_from_its_error_or_log(error, log, name):
     failure = child.Failure("running the convolution on GPU:0", error, hung="no answer" in error)
-    [finding] = trial_rules.findings(trials.Trials("GPU:0", (GOOD,), failure, log), "error")
+    [finding] = trial_rules.findings(trials.Trials("GPU:0", (GOOD,), failure, log))
     assert finding.id == name and "convolution" in finding.evidence
 
 

@@ -9,8 +9,11 @@ import sys
 
 import pytest
 
+from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.devices.runtime import choose_cards
 from deepspeech_tf.doctor import startup
 from deepspeech_tf.doctor.diagnosis import diagnose
+from deepspeech_tf.errors import UserError
 from simulated_machine import CRASH, HANG, PCI, Card, compiled, machine  # noqa: F401
 
 GTX_1060 = Card("GeForce GTX 1060", major=6, minor=1, cores=10, total_mib=3072, used_mib=100)
@@ -46,7 +49,7 @@ def absent(name, *words):
 
 def healthy():
     diagnosis = examined()
-    assert (diagnosis.verdict, diagnosis.findings, startup.gpu_findings()) == ("gpu", [], [])
+    assert (diagnosis.verdict, diagnosis.findings, startup.review_gpus().findings) == ("gpu", [], [])
 
 
 def after_running(finding):
@@ -413,7 +416,7 @@ def test_older_cudnn_on_the_library_path_wins_over_pips(machine):
     machine.answers(cudnn=90100)
     finding = broken("cudnn-too-old", "torch/lib/libcudnn.so.9 is 9.1.0")
     assert after_running(finding) == str(machine.lib)
-    assert startup.gpu_findings() == [finding]
+    assert startup.review_gpus().findings == [finding]
 
 
 def test_new_cudnn_is_a_fault_only_on_pascal_and_volta(machine):
@@ -421,7 +424,7 @@ def test_new_cudnn_is_a_fault_only_on_pascal_and_volta(machine):
     machine.cards(Card("GeForce GTX 1660", major=7, minor=5))
     healthy()
     machine.cards(GTX_1060)
-    assert startup.gpu_findings() == [broken("cudnn-too-new", "9.11.0", "nvidia-cudnn-cu12==9.10.2.21")]
+    assert startup.review_gpus().findings == [broken("cudnn-too-new", "9.11.0", "nvidia-cudnn-cu12==9.10.2.21")]
 
 
 def test_cudnn_for_cuda_13(machine):
@@ -443,14 +446,19 @@ def test_tensorflows_log_is_quoted_when_nothing_else_explains_it(machine):
 # Cards
 
 
-def test_old_card_is_an_error_only_where_training_would_take_it(machine):
+def test_old_card_is_left_out_unless_it_is_named_or_alone(machine):
     old = Card("Tesla K80", major=3, minor=7)
+    machine.cards(old)
+    broken("card-too-old", "3.7")
     machine.cards(old, Card())
-    broken("card-too-old", "3.7", "export CUDA_VISIBLE_DEVICES=GPU-a1a1")
+    assert choose_cards(DeviceOptions(train_cudnn=True), 2) == ([1], "")
     machine.cards(old, Card(), offered=[1, 0])
-    broken("card-too-old", "GPU 1 (Tesla K80)", "--gpus")
-    assert startup.gpu_findings([0]) == []
-    assert [finding.severity for finding in startup.gpu_findings([1])] == ["error"]
+    hindered("card-too-old", "GPU 1 (Tesla K80)", "It is left out")
+    assert choose_cards(DeviceOptions(), 2) == ([0], "")
+    with pytest.raises(UserError, match="too old"):
+        choose_cards(DeviceOptions(gpus="all"), 2)
+    assert startup.review_gpus([0]).findings == []
+    assert [finding.severity for finding in startup.review_gpus([1]).findings] == ["error"]
 
 
 def test_small_card_is_skipped_only_beside_a_larger_one(machine):
@@ -491,7 +499,7 @@ def test_card_filled_from_outside_the_container(machine):
 
 def test_our_own_memory_is_not_blamed_on_others(machine):
     machine.cards(Card(used_mib=12200, holder=os.getpid()))
-    assert startup.gpu_findings() == []
+    assert startup.review_gpus().findings == []
 
 
 def test_compute_modes(machine):
@@ -529,12 +537,13 @@ def test_several_like_cards_raise_no_alarm_and_unlike_ones_do(machine):
     healthy()
     machine.cards(Card(), Card("GeForce RTX 4090"))
     hindered("cards-differ", "GPU 1 (GeForce RTX 4090)", "--gpus")
-    assert startup.gpu_findings([1]) == []
+    assert startup.review_gpus([1]).findings == []
 
 
 def test_nccl_matters_only_beside_several_cards(machine):
     shutil.rmtree(machine.site / "nvidia/nccl")
     healthy()
+    assert [finding.id for finding in startup.review_gpus(with_others=True).findings] == ["nccl-missing"]
     machine.cards(Card(), Card())
     hindered("nccl-missing", "libnccl.so.2", "nvidia-nccl-cu12")
 

@@ -22,6 +22,7 @@ _LIKELY_MEMORY = (
     "No DNN",
 )
 _VAGUE_ERRORS = (tf.errors.InternalError, tf.errors.UnknownError, tf.errors.NotFoundError)
+_WHILE_BUILDING = "while building the network. Lower --n_hidden or --channels, or use a device with more memory"
 _OTHER_USERS = "`deepspeech-tf doctor` lists what else holds a GPU's memory."
 
 
@@ -32,7 +33,9 @@ class OutOfMemory(UserError):
 
 
 @contextlib.contextmanager
-def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | None = None) -> Iterator[None]:
+def out_of_memory_explained(
+    clips: ClipSet | None = None, indices: np.ndarray | None = None, advice: str = _WHILE_BUILDING
+) -> Iterator[None]:
     """Give the batch, if the work is on one."""
     try:
         yield
@@ -44,7 +47,6 @@ def out_of_memory_explained(clips: ClipSet | None = None, indices: np.ndarray | 
                 raise
             cause = "The GPU failed, most likely for lack of memory,"
             more = f'The GPU said "{words[-1][:200]}", which can also be a fault of cuDNN or the driver. {more}'
-        advice = "while building the network. Lower --n_hidden or --channels, or use a device with more memory"
         if clips is not None and indices is not None:
             longest = indices[clips.seconds[indices].argmax()]
             fix = f"Halve --{clips.role.replace('metrics', 'dev')}_batch_size"

@@ -23,10 +23,10 @@ def choose_precision(options: DeviceOptions, hardware: Hardware, recurrent: bool
     lacks = "This CPU has no fast arithmetic"
     if hardware.capabilities:
         lacks = "A GPU of compute capability {}.{} has no tensor cores".format(*min(hardware.capabilities))
-    # Keras takes its cuDNN path in float16 on every card.
+    # Of the 16-bit types, TensorFlow is known to hand only float16 to cuDNN's recurrent layers.
     off_cudnn = recurrent and bool(hardware.capabilities)
     if options.precision == "bfloat16" and off_cudnn and hardware.speeds_up("float16"):
-        return "float16", "--precision bfloat16 would take the recurrent layers off cuDNN, so float16 is used."
+        return "float16", "--precision bfloat16 does not reach cuDNN's recurrent layers, so float16 is used."
     if options.precision:
         slow = options.precision != "float32" and not hardware.speeds_up(options.precision)
         return options.precision, f"{lacks} for {options.precision}, so float32 would be faster." * slow

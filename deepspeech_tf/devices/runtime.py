@@ -1,10 +1,12 @@
 """The startup check: which device the work runs on, said aloud, with no silent fallback."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from deepspeech_tf import stalls
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.devices import DeviceOptions, choose_gpus
 from deepspeech_tf.config.models import ModelOptions, is_recurrent
@@ -25,7 +27,7 @@ class Runtime:
     visible: tuple[str, ...]
     used: tuple[str, ...]
     hardware: Hardware
-    gpu_indices: tuple[int, ...] = ()  # CUDA's, of the cards in use
+    gpu_indices: tuple[int, ...] = ()  # TensorFlow's, of the cards in use
     warning: str = ""  # about a fallback; worth repeating when the run ends
     first_replica: int = 0  # of this process, among all that are in step
     neighbours: int = 1  # processes that compute on this machine, this one included
@@ -64,6 +66,13 @@ class Runtime:
             log.warning("%s", warning)
         return precision
 
+    def hang_named(self) -> contextlib.AbstractContextManager[None]:
+        """An all-reduce between this process's GPUs can hang with no message."""
+        if len(self.gpu_indices) < 2:
+            return contextlib.nullcontext()
+        advice = "Unless they are compiling kernels, run `deepspeech-tf doctor`, which tries their all-reduce."
+        return stalls.named("waiting for a step on several GPUs", advice)
+
     def __str__(self) -> str:
         return ", ".join(self.used)
 
@@ -86,20 +95,18 @@ def _describe(device: Any) -> str:
     return f"{name} ({tf.config.experimental.get_device_details(device).get('device_name', 'unnamed')})"
 
 
-def choose_device(options: DeviceOptions, gpu_listed: bool, indices: Sequence[int] = ()) -> tuple[bool, str]:
-    """Whether to use the GPU, and a warning if falling back. Raises if the user forbade that.
-
-    `indices` are the cards that would be used. What ails any other does not matter.
-    """
+def choose_cards(options: DeviceOptions, listed: int, with_others: bool = False) -> tuple[list[int], str]:
+    """Which of the `listed` GPUs to use, and a warning if falling back. Raises if the user forbade that."""
     if options.wanted == "cpu":
-        return False, "--train_cudnn has no effect with --device cpu." if options.train_cudnn else ""
-    if gpu_listed:
-        findings = startup.gpu_findings(indices)
+        return [], "--train_cudnn has no effect with --device cpu." if options.train_cudnn else ""
+    if listed:
+        wanted = choose_gpus(options.gpus, listed)
+        sound, findings = startup.review_gpus(wanted if options.gpus else (), with_others)
         errors = [finding for finding in findings if finding.severity == "error"]
         if not errors:
             for finding in findings:
                 (log.warning if finding.severity == "warning" else log.info)("%s", finding)
-            return True, ""
+            return [number for number in wanted if number in sound] or wanted, ""
         present, why = True, str(errors[0])
     else:
         no_gpu = startup.explain_no_gpu()
@@ -108,13 +115,13 @@ def choose_device(options: DeviceOptions, gpu_listed: bool, indices: Sequence[in
         flag = "--device gpu" if options.wanted == "gpu" else "--gpus" if options.gpus else "--train_cudnn"
         raise UserError(f"{flag} needs a usable GPU, and there is none.\n{why}\nFor the CPU, pass --device cpu.")
     if present:
-        return False, f"The NVIDIA GPU cannot be used, so this runs on the CPU, far slower. {why}"
+        return [], f"The NVIDIA GPU cannot be used, so this runs on the CPU, far slower. {why}"
     if "\n" in why:  # most likely nothing is wrong, so the evidence and the fix can wait
         why = f"{why.splitlines()[0]} `deepspeech-tf doctor` says more."
     if options.train_cudnn:
-        return False, f"--train_cudnn was given, but with no GPU this runs on the CPU, without cuDNN. {why}"
+        return [], f"--train_cudnn was given, but with no GPU this runs on the CPU, without cuDNN. {why}"
     log.info("%s", why)
-    return False, ""
+    return [], ""
 
 
 def _configure(options: DeviceOptions, gpus: list[Any], cpu: Any, cpu_replicas: int) -> None:
@@ -158,10 +165,8 @@ def start(options: DeviceOptions, one_device: bool = False, connect: Connect | N
         names = {device: _describe(device) for device in physical}
     log.info("Visible physical devices: %s.", ", ".join(names.values()))
     cpu, visible_gpus = physical[0], [device for device in physical if device.device_type == "GPU"]
-    wants_gpu = visible_gpus and options.wanted != "cpu"
-    indices = choose_gpus(options.gpus, len(visible_gpus))[: 1 if one_device else None] if wants_gpu else []
-    on_gpu, warning = choose_device(options, bool(visible_gpus), indices)
-    indices = indices if on_gpu else []
+    indices, warning = choose_cards(options, len(visible_gpus), with_others=bool(connect))
+    indices, on_gpu = indices[: 1 if one_device else None], bool(indices)
     gpus, cpu_replicas = [visible_gpus[index] for index in indices], 1 if on_gpu or one_device else options.cpu_replicas
     _configure(options, gpus, cpu, cpu_replicas)
     strategy = connect(indices) if connect else None

@@ -44,9 +44,10 @@ def diagnose(device: str = "auto", with_trials: bool = True, patience_s: float =
 
     tried, joined = [], None
     if with_trials and not fault and not _has_error(found):
-        for index in range(len(seen.gpus)):
+        sound = cards.in_use(machine)
+        for index in (each for each in range(len(seen.gpus)) if each in sound or not sound):
             tried.append(trials.probe(f"GPU:{index}", patience_s, _Progress()))
-            found += trial_rules.findings(tried[-1], "error")
+            found += trial_rules.findings(tried[-1])
         if len(tried) > 1 and not _has_error(found):
             joined = all_reduce.probe([each.device for each in tried], patience_s, _Progress())
             found += several.of_all_reduce(joined, machine.host)

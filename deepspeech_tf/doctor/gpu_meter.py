@@ -21,14 +21,14 @@ class GpuMeter:
 
     @classmethod
     def open(cls, index: int = 0) -> "GpuMeter | None":
-        """A meter for CUDA's device `index`, or None if there is none or NVML cannot read it."""
+        """A meter for TensorFlow's GPU `index`, or None if there is none or NVML cannot read it."""
         return cls.open_all([index])[0]
 
     @classmethod
     def open_all(cls, indices: Sequence[int]) -> list["GpuMeter | None"]:
         # NVML ignores CUDA_VISIBLE_DEVICES and orders cards differently, so ask CUDA which card it means.
         # NVML is tried in a child first, so that a crash or a hang there cannot take the training with it.
-        cards = cuda.probe().cards
+        cards = cuda.listed_by_tensorflow(cuda.probe().cards)
         if not cards or (trial := nvml.probe()).failure or trial.code:
             return [None] * len(indices)
         return [cls._of(cards[index].uuid) if index < len(cards) else None for index in indices]

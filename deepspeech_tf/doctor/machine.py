@@ -36,7 +36,7 @@ class Machine:
         return self.nvml.driver_version or self.host.module_version or self.cuda.driver_version
 
 
-def examine(patience_s: float = PATIENCE_S) -> Machine:
+def examine(patience_s: float = PATIENCE_S, with_nccl: bool = False) -> Machine:
     """Probe all that can be probed without importing TensorFlow."""
     installed = build.probe()
     driver, management, loaded = cuda.Cuda(), nvml.Nvml(), libraries.Libraries()
@@ -45,7 +45,7 @@ def examine(patience_s: float = PATIENCE_S) -> Machine:
             pending = pool.submit(nvml.probe, patience_s)
             driver = cuda.probe(patience_s)
             if driver.cards and installed.folder and installed.with_cuda:
-                loaded = libraries.probe(installed, patience_s, with_nccl=len(driver.cards) > 1)
+                loaded = libraries.probe(installed, patience_s, with_nccl=with_nccl or len(driver.cards) > 1)
             management = pending.result()
     # Read last: starting the driver can load its modules and create its device files.
     return Machine(host.probe(), driver, management, installed, loaded)

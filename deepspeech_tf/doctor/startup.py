@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deepspeech_tf.doctor.finding import Finding
 from deepspeech_tf.doctor.machine import examine
-from deepspeech_tf.doctor.rules import chain
+from deepspeech_tf.doctor.rules import cards, chain
 
-__all__ = ["Finding", "NoGpu", "explain_no_gpu", "gpu_findings"]
+__all__ = ["Finding", "NoGpu", "explain_no_gpu", "review_gpus"]
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,15 @@ def explain_no_gpu() -> NoGpu:
     return NoGpu(machine.gpu_present, finding.cause if finding.id in ("no-gpu", "macos") else str(finding))
 
 
-def gpu_findings(chosen: Sequence[int] = ()) -> list[Finding]:
-    """What is wrong with the GPUs that TensorFlow lists, the worst first. An "error" makes them unusable.
+class GpuReview(NamedTuple):
+    used: list[int]  # TensorFlow's numbers; empty if the cards cannot be probed
+    findings: list[Finding]  # the worst first. An "error" makes those cards unusable
 
-    With `chosen`, TensorFlow's numbers of the cards in use, only those are looked at, and each must work.
+
+def review_gpus(chosen: Sequence[int] = (), with_others: bool = False) -> GpuReview:
+    """Each of the `chosen` cards must work. With none chosen, faulty ones are left out while any other is left.
+
     Call it before the first operation on a GPU. Inside a container our own memory looks like another's.
     """
-    return chain.with_gpus_listed(examine(), chosen)
+    machine = examine(with_nccl=with_others)
+    return GpuReview(list(cards.in_use(machine, chosen)), chain.with_gpus_listed(machine, chosen, with_others))

@@ -65,7 +65,7 @@ def headline(runs: Sequence[Run]) -> Markup:
         (
             join(keyed(run.position, run.name), note(status(run) if run.stop else "Unfinished")),
             _progress(run),
-            figures.plain(run.best.get("epoch")),
+            "average" if "epochs" in run.best else figures.plain(run.best.get("epoch")),
             figures.plain(run.best.get("dev_loss")),
             figures.percent(run.best.get("dev_wer")),
             figures.percent(run.best.get("dev_cer")),
@@ -83,6 +83,8 @@ def _concerns(run: Run) -> Iterator[str]:
     yield from map(str, warnings if isinstance(warnings, list) else ())
     if run.stop and run.stop.get("hint"):
         yield str(run.stop["hint"])
+    outliers = (run.stop or {}).get("outliers")
+    yield from map(str, outliers if isinstance(outliers, list) else ())
     if lost := len(run.epochs) - len(run.values("train_loss")):
         yield f"The training loss was not finite in {count(lost, 'epoch')}. Try a lower --learning_rate."
     if clips := run.peak("nonfinite_clips"):
@@ -120,7 +122,8 @@ def tests(runs: Sequence[Run]) -> Markup | None:
         for test in run.tests
     ]
     header = ("File", "Clips", "WER", "CER", "Loss", "Decoder", "Checkpoint")
-    return section("Tests", card(table(header, rows)) if rows else note("No test is recorded: --test_files adds one."))
+    none = note("No test is recorded: train with --test_files.")
+    return section("Tests", card(table(header, rows)) if rows else none)
 
 
 def _clip(clip: Entry) -> Markup:

@@ -24,6 +24,8 @@ def _side_by_side(runs: Sequence[Run], rows: Rows) -> Markup | None:
 def _machine_facts(start: Entry) -> dict[str, str]:
     own = {0.0: "fresh weights", None: None}.get(figures.number(start.get("step")), "its own checkpoint")
     return {
+        "Network": figures.words(start.get("network")),
+        "Strategy": figures.words(start.get("strategy")),
         "Trained on": figures.words(start.get("devices")),
         "Devices found": figures.words(start.get("visible_devices")),
         "LSTM kernel": figures.words(start.get("lstm_kernel")),

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ STUB_LIBRARY, NO_DEVICE, INVALID_DEVICE = 34, 100, 101
 SYSTEM_NOT_READY, DRIVER_MISMATCH, COMPAT_NOT_SUPPORTED, UNKNOWN = 802, 803, 804, 999
 _MULTIPROCESSOR_COUNT, _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 20, 75, 76
 MODE_PROHIBITED, MODE_EXCLUSIVE = 2, 3
+MIN_CORES_VARIABLE = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
+_DEFAULT_MIN_CORES = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,17 @@ class CudaCard:
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
+
+
+def min_cores(cards: Sequence[CudaCard], variables: Mapping[str, str]) -> int:
+    """TensorFlow skips cards with fewer multiprocessors than this."""
+    chosen = variables.get(MIN_CORES_VARIABLE, "").strip()
+    return int(chosen) if chosen.isdecimal() else min(_DEFAULT_MIN_CORES, max(card.multiprocessors for card in cards))
+
+
+def listed_by_tensorflow(cards: Sequence[CudaCard], variables: Mapping[str, str] = os.environ) -> list[CudaCard]:
+    """In the order of its numbers, which are those of --gpus."""
+    return [card for card in cards if card.multiprocessors >= min_cores(cards, variables)]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from deepspeech_tf.machine import cpu_quota
+
 # Tests lay out another machine's /proc, /sys and /dev under the folder that this variable names.
 ROOT_VARIABLE = "DEEPSPEECH_TF_SYSROOT"
 # The only variables that are read into a report, so that no secret can be.
@@ -110,7 +112,7 @@ def probe() -> Host:
         nodes=gpu_nodes(),
         windows_driver=any(map(os.path.exists, windows_drivers)),
         variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
-        cpu_quota=_cpu_quota(),
+        cpu_quota=cpu_quota(system_path("/")),
         shared_memory_bytes=_shared_memory_bytes(),
         interfaces=tuple(sorted(path.name for path in system_path("/sys/class/net").glob("*"))),
     )
@@ -137,13 +139,3 @@ def _pci_cards() -> tuple[PciCard, ...]:
             driver = os.readlink(folder / "driver") if os.path.islink(folder / "driver") else ""
             cards.append(PciCard(folder.name, int(read(folder / "device") or "ffff", 16), Path(driver).name))
     return tuple(cards)
-
-
-def _cpu_quota() -> float | None:
-    group = system_path("/sys/fs/cgroup")
-    words = read(group / "cpu.max").split() or [
-        read(group / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
-    if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-        return int(words[0]) / int(words[1])
-    return None

@@ -1,5 +1,6 @@
 """Cards that CUDA offers: will each train, and at full speed."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +11,6 @@ from deepspeech_tf.doctor.probes.cuda import CudaCard
 from deepspeech_tf.doctor.probes.nvml import NvmlCard
 from deepspeech_tf.doctor.rules import fixes, software, visibility
 
-MIN_CORES_VARIABLE = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
-DEFAULT_MIN_CORES = 8
 FIRST_CUDNN_WITHOUT_PASCAL = (9, 11)
 TURING = (7, 5)
 VOLTA = (7, 0)
@@ -25,33 +24,29 @@ _SLOW_SETTINGS = {
 }
 
 
-def min_cores(machine: Machine) -> int:
-    """TensorFlow skips cards with fewer multiprocessors than this."""
-    chosen = machine.host.variables.get(MIN_CORES_VARIABLE, "").strip()
-    if chosen.isdecimal():
-        return int(chosen)
-    return min(DEFAULT_MIN_CORES, max(card.multiprocessors for card in machine.cuda.cards))
-
-
-def in_use(machine: Machine, chosen: Sequence[int] = ()) -> list[CudaCard]:
-    """Those that TensorFlow lists, or the `chosen` ones among them."""
-    listed = [card for card in machine.cuda.cards if card.multiprocessors >= min_cores(machine)]
-    return [card for number, card in enumerate(listed) if number in chosen or not chosen]
+def in_use(machine: Machine, chosen: Sequence[int] = ()) -> dict[int, CudaCard]:
+    """By TensorFlow's numbers: the `chosen` cards, or else all that can train. If none can, all."""
+    listed = dict(enumerate(cuda.listed_by_tensorflow(machine.cuda.cards, machine.host.variables)))
+    if chosen:
+        return {number: card for number, card in listed.items() if number in chosen}
+    faults = {number: _fault(machine, card) for number, card in listed.items()}
+    return {
+        number: listed[number] for number, fault in faults.items() if not fault or fault.severity != "error"
+    } or listed
 
 
 def findings(machine: Machine, chosen: Sequence[int] = ()) -> list[Finding]:
-    """Training takes every card unless some are `chosen`, so a fault of any of those is an error."""
-    listed, used = in_use(machine), in_use(machine, chosen)
+    """A fault is an error on a card in use, and a warning on one that is left out because of it."""
+    offered, variables = machine.cuda.cards, machine.host.variables
+    listed, used = cuda.listed_by_tensorflow(offered, variables), in_use(machine, chosen).values()
     found: list[Finding | None] = []
-    for card in machine.cuda.cards:
+    for card in offered:
         if card not in listed:
-            found.append(_skipped(card, min_cores(machine), "warning" if listed else "error"))
-        elif card not in used:
-            continue
-        elif fault := _fault(machine, card):
-            found.append(fault)
-        else:
-            found += _hindrances(machine, card)
+            found.append(_skipped(card, cuda.min_cores(offered, variables), "warning" if listed else "error"))
+        elif card in used:
+            found += [fault] if (fault := _fault(machine, card)) else _hindrances(machine, card)
+        elif not chosen and (fault := _fault(machine, card)):
+            found.append(dataclasses.replace(fault, severity="warning", cause=f"{fault.cause} It is left out."))
     found += [software.cudnn_for_other_cuda(machine), software.compiler_missing(machine)]
     found += [visibility.list_cut_short(machine), *_settings(machine)]
     return [finding for finding in found if finding]
@@ -63,7 +58,7 @@ def _skipped(card: CudaCard, needed: int, severity: Severity) -> Finding:
         severity,
         f"TensorFlow skips {card} as too small.",
         f"It has {card.multiprocessors} multiprocessors, and TensorFlow asks for {needed}.",
-        fixes.steps("To use it anyway:", f"export {MIN_CORES_VARIABLE}={card.multiprocessors}"),
+        fixes.steps("To use it anyway:", f"export {cuda.MIN_CORES_VARIABLE}={card.multiprocessors}"),
     )
 
 
@@ -75,15 +70,9 @@ def _fault(machine: Machine, card: CudaCard) -> Finding | None:
         machine.nvml.card(card.uuid),
     )
     capability = f"Its compute capability is {dotted(card.capability)}"
-    others = [f"GPU-{each.uuid}" for each in machine.cuda.cards if each is not card and each.capability >= oldest]
-    elsewhere = ""
-    if others:
-        elsewhere = "\n" + fixes.steps(
-            "Or leave it out, with --gpus or:", f"export CUDA_VISIBLE_DEVICES={','.join(others)}"
-        )
     if card.capability < oldest:
         evidence = f"{capability}, and TensorFlow is built for {dotted(oldest)} and later."
-        fix = f"Use a GTX 10 card or newer, or train with --device cpu.{elsewhere}"
+        fix = "Use a GTX 10 card or newer, or train with --device cpu."
         return Finding("card-too-old", "error", f"{card} is too old for this TensorFlow.", evidence, fix)
     if cudnn and card.capability < TURING and cudnn.version >= FIRST_CUDNN_WITHOUT_PASCAL:
         return Finding(
@@ -95,7 +84,7 @@ def _fault(machine: Machine, card: CudaCard) -> Finding | None:
         )
     if card.compute_mode == cuda.MODE_PROHIBITED:
         command = f"sudo nvidia-smi --id=GPU-{card.uuid} --compute-mode=DEFAULT"
-        fix = fixes.steps("Allow it:", command) + elsewhere
+        fix = fixes.steps("Allow it:", command)
         return Finding("compute-prohibited", "error", f"{card} may not compute.", "Its mode is Prohibited.", fix)
     if state is None or state.free_bytes is None or _held_by_us(state):
         return None
@@ -103,9 +92,11 @@ def _fault(machine: Machine, card: CudaCard) -> Finding | None:
     rivals = [holder for holder in state.holders if not holder.name.startswith("nvidia-cuda-mps")]
     if card.compute_mode == cuda.MODE_EXCLUSIVE and rivals:
         cause = f"{card} takes one process at a time, and may be taken."
-        return Finding("card-taken", "warning", cause, memory_use(state), f"Wait for it to end.{elsewhere}")
+        return Finding(
+            "card-taken", "warning", cause, memory_use(state), "Wait for it to end, or leave it out with --gpus."
+        )
     if state.free_bytes < NO_ROOM_BYTES:
-        fix = f"Close those programs, or wait for them.{elsewhere}"
+        fix = "Close those programs, or wait for them."
         return Finding("memory-held", "error", f"Other programs fill {card}.", memory_use(state), fix)
     return None
 

@@ -22,16 +22,16 @@ def why_no_gpu(machine: Machine, tensorflow_log: str = "") -> Finding:
     return broken_link(machine) or software.unexplained(machine, tensorflow_log)
 
 
-def with_gpus_listed(machine: Machine, chosen: Sequence[int] = ()) -> list[Finding]:
+def with_gpus_listed(machine: Machine, chosen: Sequence[int] = (), with_others: bool = False) -> list[Finding]:
     """TensorFlow lists GPUs, which overrules any doubt about the driver or about finding the libraries."""
     if not machine.cuda.cards:
         cause = "TensorFlow lists a GPU, but its memory, age and libraries could not be checked."
         return [Finding("cards-unchecked", "warning", cause, str(machine.cuda), "Try deepspeech-tf doctor.")]
     fault = software.first_broken_link(machine)
     found = [fault] if fault and fault.id == "cudnn-too-old" else []
-    return worst_first(
-        found + cards.findings(machine, chosen) + [*several.findings(machine, cards.in_use(machine, chosen))]
-    )
+    found += cards.findings(machine, chosen)
+    found += several.findings(machine, list(cards.in_use(machine, chosen).values()), with_others)
+    return worst_first(found)
 
 
 def worst_first(findings: list[Finding]) -> list[Finding]:

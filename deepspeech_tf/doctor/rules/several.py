@@ -14,8 +14,8 @@ _SLOW_BYTES_PER_S = 1e9  # a tenth of what PCIe 3 carries
 _ONE_CARD = "Until then, train on one card with --gpus 0."
 
 
-def findings(machine: Machine, used: Sequence[CudaCard]) -> Iterator[Finding]:
-    """`used` are the cards that training takes."""
+def findings(machine: Machine, used: Sequence[CudaCard], with_others: bool) -> Iterator[Finding]:
+    """`used` are the cards that training takes, `with_others` if other processes take more."""
     host, offered = machine.host, len(machine.cuda.cards)
     instances = sum(card.mig_instances or 0 for card in machine.nvml.cards)
     if instances > offered and "CUDA_VISIBLE_DEVICES" not in host.variables:
@@ -26,7 +26,7 @@ def findings(machine: Machine, used: Sequence[CudaCard]) -> Iterator[Finding]:
             f"NVML lists {instances} instances, and CUDA offers {offered}.",
             "Use one larger instance, or a whole card.",
         )
-    if len(used) < 2:
+    if len(used) < 2 and not with_others:
         return
     nccl = machine.libraries.nccl
     if nccl and nccl.error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from deepspeech_tf.doctor.finding import Finding, Severity
+from deepspeech_tf.doctor.finding import Finding
 from deepspeech_tf.doctor.probes.trials import Trial, Trials
 from deepspeech_tf.doctor.rules import fixes
 
@@ -51,20 +51,19 @@ _KNOWN_FAILURES = (
 )
 
 
-def findings(trials: Trials, severity: Severity) -> Iterator[Finding]:
-    """`severity` is that of a fault which makes this device unusable."""
+def findings(trials: Trials) -> Iterator[Finding]:
     device = trials.device
     wrong = [trial for trial in trials.done if trial.difference is None or trial.difference > TOLERANCE]
     if wrong:
         yield Finding(
             "wrong-result",
-            severity,
+            "error",
             f"{device} computes wrong results.",
             " ".join(f"{trial.name}: {agreement(trial)}." for trial in wrong),
             fixes.steps("Undo any overclocking and reboot. Then install the CUDA packages again:", _REINSTALL),
         )
     if trials.failure:
-        yield _failure(trials, severity)
+        yield _failure(trials)
     for trial in trials.done:
         if trial.name == "matrix product" and trial.seconds > trial.cpu_seconds:
             yield Finding(
@@ -91,17 +90,17 @@ def agreement(trial: Trial) -> str:
     return "not finite" if trial.difference is None else f"differs from the CPU by {trial.difference:.1e}"
 
 
-def _failure(trials: Trials, severity: Severity) -> Finding:
+def _failure(trials: Trials) -> Finding:
     evidence = str(trials.failure)
     if trials.failure and trials.failure.hung:
         fix = 'Reboot; "sudo dmesg | grep Xid" shows its faults. If it was compiling, raise --timeout.'
-        return Finding("trial-hangs", severity, f"Work on {trials.device} never ends.", evidence, fix)
+        return Finding("trial-hangs", "error", f"Work on {trials.device} never ends.", evidence, fix)
     for clues, name, cause, fix in _KNOWN_FAILURES:
         if any(clue in evidence for clue in clues):
-            return Finding(name, severity, cause, evidence, fix)
+            return Finding(name, "error", cause, evidence, fix)
         for line in trials.log.splitlines():
             if any(clue in line for clue in clues):
                 logged = line.partition("] ")[2] or line
-                return Finding(name, severity, cause, f'{evidence} It logged "{logged[:300]}".', fix)
+                return Finding(name, "error", cause, f'{evidence} It logged "{logged[:300]}".', fix)
     fix = fixes.steps("Reboot. If that does not help, install the CUDA packages again:", _REINSTALL)
-    return Finding("trial-fails", severity, f"{trials.device} is listed, but fails at real work.", evidence, fix)
+    return Finding("trial-fails", "error", f"{trials.device} is listed, but fails at real work.", evidence, fix)
