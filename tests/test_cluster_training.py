@@ -141,10 +141,10 @@ def test_parameter_server_deals_each_clip_out_once_and_counts_every_step(cli, st
     cluster = {"chief": [first], "ps": [second], "worker": [third, fourth]}
     flags = (
         *(*data, *TINY_QUARTZNET, "--strategy", "parameter_server", "--epochs", 3, "--train_batch_size", 1),
-        *("--gradient_accumulation", 2, "--precision", "bfloat16", "--average_best", 2, "--learning_rate", 0.02),
+        *("--cpu_replicas", 2, "--precision", "bfloat16", "--average_best", 2, "--learning_rate", 0.02),
     )
     chief, *others = by_hand(start, tmp_path, cluster, flags, {})
-    chief.ends_with(0, "The average of epochs", "worker 1  ")
+    chief.ends_with(0, "The average of epochs", "worker 1 CPU replica 1  ")
     for process in others:
         process.ends_with(0)
 
@@ -152,7 +152,7 @@ def test_parameter_server_deals_each_clip_out_once_and_counts_every_step(cli, st
     assert all(read) and sorted(itertools.chain(*read)) == sorted(f"{e}:{n}" for e in range(3) for n in range(30))
     epochs = events(run)
     assert [(e["step"], e["clips"], e["replicas"], e["precision"]) for e in epochs] == [
-        (step, 30, 2, "bfloat16") for step in (15, 30, 45)
+        (step, 30, 4, "bfloat16") for step in (15, 30, 45)
     ]
     assert epochs[-1]["train_loss"] < 0.9 * epochs[0]["train_loss"]
     assert {float(value) for name, value in stored(run).optimizer.items() if name.endswith("/updates")} == {45}

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from corpora import TINY, events, make_csv, stored
+from deepspeech_tf.backend import tf
 from deepspeech_tf.devices.runtime import choose_gpus
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.training.replica_clock import ReplicaClock
 from helpers import run_script
 
 
@@ -62,3 +64,16 @@ def test_gpus_are_all_or_those_named(typed, chosen):
 def test_gpus_that_are_not_there_are_an_error(typed):
     with pytest.raises(UserError, match="--gpus"):
         choose_gpus(typed, 3)
+
+
+def test_on_gpus_the_first_steps_of_a_resumed_run_are_timed_and_then_every_twentieth(monkeypatch):
+    monkeypatch.setattr("deepspeech_tf.kernels.native.has_gpu", lambda: True)
+    clock, strategy, one = ReplicaClock(1), tf.distribute.OneDeviceStrategy("/CPU:0"), tf.ones([1])
+    run, timed = tf.function(lambda: strategy.run(clock.timed, (one, one)), autograph=False), []
+    for step in (0, 0, *range(101, 125)):  # after two rehearsals
+        before = clock.busy_seconds[0]
+        clock.start_update(step)
+        clock.start_pass()
+        run()
+        timed += [step] * bool(clock.busy_seconds[0] != before)
+    assert timed == [0, 0, 101, 102, 119]

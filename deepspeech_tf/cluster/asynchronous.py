@@ -23,11 +23,13 @@ from deepspeech_tf.cluster import loopback
 from deepspeech_tf.cluster.link import Link
 from deepspeech_tf.cluster.member import Member
 from deepspeech_tf.cluster.servers import Servers
-from deepspeech_tf.cluster.steps import unpacked
+from deepspeech_tf.cluster.steps import summed, unpacked
 from deepspeech_tf.cluster.topology import Task, Topology
 from deepspeech_tf.cluster.watchdog import COMPUTING, CONNECTING, EXCHANGING, READING
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import native_noise_hidden
 from deepspeech_tf.devices.memory import out_of_memory_explained
+from deepspeech_tf.devices.runtime import Runtime, on_replicas
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inputs.batching import Plan
 from deepspeech_tf.inputs.pipeline import Batch, Draws
@@ -194,6 +196,14 @@ class Worker(Member):
         self._reading: dict[int, tuple[list[Plan], list[list[Future[Batch]]]]] = {}
         self._epoch = -1
         self._warm_step: object = None
+
+    def start(self, config: Config) -> Runtime:
+        started = super().start(config)
+        if started.replicas > 1:
+            with self.watchdog.over(CONNECTING):  # a trial, before a hang can be mistaken for a slow first step
+                trial = tf.function(lambda: on_replicas(started.strategy, summed, [tf.ones([1])] * started.replicas))
+                trial()[0].numpy()
+        return started
 
     def connect(self, cards: Sequence[int], cpu_replicas: int) -> Any:
         def errand(job: bytes, weights: np.ndarray) -> tuple[bytes, np.ndarray]:

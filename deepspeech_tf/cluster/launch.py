@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from deepspeech_tf import preflight
+from deepspeech_tf import files, preflight
 from deepspeech_tf.cluster import agreement, supervisor, topology
 from deepspeech_tf.cluster.link import RESUMES, Link
 from deepspeech_tf.config.cluster import ALONE, ASYNCHRONOUS, SYNCHRONOUS, ClusterOptions
@@ -106,6 +106,9 @@ def _take_part(config: Config, link: Link, show: Show) -> None:
         _hold_weights(link)
     if not link.leads:
         config = _without_chiefs_work(config)
+        if not cluster.on_loopback:  # the home folder may be on a network's disk, where SQLite must not be shared
+            own_caches = files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / f"worker-{cluster.me.index}"
+            os.environ["XDG_CACHE_HOME"] = str(own_caches)
     config, listings = preflight.check(config)
     with link.may_fall_silent():
         from deepspeech_tf import job

@@ -4,6 +4,7 @@ TensorFlow waits for a lost peer for minutes or for ever, inside calls that Pyth
 watch the connections, and end the whole process themselves once they can say who failed.
 """
 
+import collections
 import contextlib
 import logging
 import os
@@ -26,6 +27,7 @@ from deepspeech_tf.console import duration, log
 TICK_S = 0.25
 RESUMES = "The run is stopped, and the same command resumes it from its last checkpoint."
 _FAREWELL_S = 2.0
+_WARNINGS_WAIT_S = 5.0
 
 
 def sentence(text: object) -> str:
@@ -39,6 +41,7 @@ class _Peer:
     patience_s: float
     at_work: bool = False
     inbox: queue.SimpleQueue[Message] = field(default_factory=queue.SimpleQueue)
+    warnings: collections.deque[tuple[float, str]] = field(default_factory=collections.deque)  # with their arrival
     gone: threading.Event = field(default_factory=threading.Event)
 
 
@@ -53,6 +56,7 @@ class Link:
         self._ending = False
         self._stop_wanted = False
         self._warnings: set[str] = set()
+        self._showing = threading.Lock()
         self._stderr = os.dup(2)  # which may be redirected just when the last words are due
 
     def join(self) -> None:
@@ -94,11 +98,17 @@ class Link:
             except queue.Empty:
                 while_waiting()
                 continue
-            if "warning" not in message:
-                return message
-            if message["warning"] not in self._warnings:
-                log.warning("On %s: %s", task.name, message["warning"])
-                self._warnings.add(message["warning"])
+            self._show_warnings(task)
+            return message
+
+    def _show_warnings(self, task: Task, after_s: float = 0.0) -> None:
+        """They wait a little, since the chief may be about to give the same."""
+        waiting = self._peers[task].warnings
+        with self._showing:
+            while waiting and time.monotonic() - waiting[0][0] >= after_s:
+                if (text := waiting.popleft()[1]) not in self._warnings:
+                    log.warning("On %s: %s", task.name, text)
+                    self._warnings.add(text)
 
     def post(self, **message: Any) -> None:
         """To this process's main thread, as if from the chief."""
@@ -168,6 +178,7 @@ class Link:
                     at_work = self.at_work or (self.leads and self.others_at_work())
                     beat = {"patience": self._patience_s, "stop": self._stop_wanted, "at_work": at_work}
                     peer.wire.send(beat, patient=False)
+                    self._show_warnings(peer.task, _WARNINGS_WAIT_S)
                 if not selector.select(TICK_S):
                     silent_s += TICK_S
                     continue
@@ -185,6 +196,8 @@ class Link:
             if message.get("stop") and self.leads and not (self._stop_wanted or self._ending):
                 self._stop_wanted = True
                 os.kill(os.getpid(), signal.SIGTERM)
+        elif "warning" in message:
+            peer.warnings.append((time.monotonic(), str(message["warning"])))
         elif "end" in message:
             peer.gone.set()
             self.fail(str(message["end"]), int(message["code"]), own=False)
@@ -204,6 +217,8 @@ class Link:
         """Tell the others to exit with `code`, and show an error if there is one. Only the first call returns."""
         self.undisturbed.acquire()  # for good, so that no further save begins
         self._ending = True
+        for task in list(self._peers):
+            self._show_warnings(task)
         if shown:
             start = "\n" if os.isatty(self._stderr) else ""  # after a progress bar
             kind = "Warning" if code > 128 else "Error"  # the first is a signal

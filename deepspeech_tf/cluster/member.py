@@ -107,8 +107,8 @@ class Member(Crew):
             fix = "Give each as many, with --gpus. Where a GPU is missing, run `deepspeech-tf doctor`."
             return agreement.require_same({task: each["kind"] for task, each in found.items()}, "their devices", fix)
 
-        known = cuda.probe().cards if cards else ()
-        identities = [f"{socket.gethostname()} {card.uuid}" for card in known if card.index in cards and card.uuid]
+        known = enumerate(cuda.listed_by_tensorflow(cuda.probe().cards) if cards else ())
+        identities = [f"{socket.gethostname()} {card.uuid}" for number, card in known if number in cards and card.uuid]
         kind = {"The number of GPUs": len(cards), "--cpu_replicas": 1 if cards else cpu_replicas}
         self._equipment = self.link.settle({"kind": kind, "cards": identities} if self.computes else None, decide)
 
@@ -198,9 +198,10 @@ class Member(Crew):
     def thaw(self) -> None:
         self.fetch()
         self.order("thaw", epoch=self.setup.progress.epoch)
-        self.setup.thaw()
+        self._thaw_at(self.setup.progress.epoch)
 
     def _thaw_at(self, epoch: int) -> None:
+        self.watchdog.expect_compiling()
         self.setup.progress.epoch = epoch
         self.setup.thaw()
 

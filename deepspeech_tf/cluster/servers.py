@@ -1,6 +1,7 @@
 """The weights and the optimiser on the parameter servers, and the graphs that move them, as the chief holds them."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.cluster.steps import packed, unpacked
+from deepspeech_tf.errors import UserError
 from deepspeech_tf.training.optimizers import build_optimizer
 from deepspeech_tf.training.step import TrainStep, move_averages
 
 _CHIEF = "/job:chief/replica:0/task:0/device:CPU:0"
+_MOST_BYTES = 2e9  # in one tensor between processes, which protobuf limits
 
 
 class _Shard:
@@ -55,6 +58,13 @@ class Servers:
             _Shard(strategy, {name: held[name] for name in weights if name in held}, step, precision)
             for held in by_device.values()
         ]
+        sizes = [4 * sum(shape.num_elements() for shape in _shapes(shard.state)) for shard in self._shards]
+        if max(sizes) > _MOST_BYTES:
+            enough = max(len(sizes) + 1, math.ceil(sum(sizes) / _MOST_BYTES))
+            raise UserError(
+                f"A parameter server can hold {_MOST_BYTES / 1e9:g} GB of weights and optimiser state, and there "
+                f"are {sum(sizes) / 1e9:.1f} GB. Use --parameter_servers {enough}, or --strategy multi_worker."
+            )
         self._updated = [shard for shard in self._shards if shard.moving]
         self._state_functions = [self._state_graphs(shard) for shard in self._shards]
         vectors = [tf.TensorSpec([None])] * len(self._updated)

@@ -11,12 +11,12 @@ from deepspeech_tf.errors import UserError
 
 def cards_for(options: DeviceOptions, workers: int) -> list[str]:
     """Each one's CUDA_VISIBLE_DEVICES, or nothing if they will find no GPU."""
-    visible = 0 if options.wanted == "cpu" else len(cuda.probe().cards)
-    if not visible:
+    cards = [] if options.wanted == "cpu" else cuda.listed_by_tensorflow(cuda.probe().cards)
+    if not cards:
         return []
     typed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in typed.split(",")] if typed else [str(index) for index in range(visible)]
-    chosen = [names[index] for index in choose_gpus(options.gpus, visible)]
+    names = [typed.split(",")[card.index].strip() if typed else str(card.index) for card in cards]
+    chosen = [names[number] for number in choose_gpus(options.gpus, len(cards))]
     each, left_over = divmod(len(chosen), workers)
     if left_over:
         raise UserError(

@@ -54,6 +54,11 @@ class Watchdog:
         if self._current:
             self._begin(self._finish())
 
+    def expect_compiling(self) -> None:
+        for chore in (COMPUTING, EXCHANGING):
+            self._slowest.pop(chore, None)
+            self._times_done[chore] = 0
+
     def _begin(self, chore: Chore) -> None:
         options = self._link.options
         limit = math.inf if chore.compiles else max(options.join_timeout, options.worker_timeout)

@@ -61,9 +61,10 @@ def measure(
     if config.data.trim_silence:
         log.warning("Padding and the projection count most clips untrimmed, so the run will be somewhat shorter.")
     log.info("Timing the first step.")
-    first_step_s = seconds_taken(setup.rehearse)
-    bench, share_s = Bench(setup), options.seconds / 10
-    first_step_s += bench.first_step()
+    with devices.hang_named():
+        first_step_s = seconds_taken(setup.rehearse)
+        bench, share_s = Bench(setup), options.seconds / 10
+        first_step_s += bench.first_step()
     log.info("Timing the input pipeline alone.")
     input_rate = bench.input_alone(share_s)
     log.info("Timing input and step together.")

@@ -81,7 +81,8 @@ def to_text(figures: Figures, verdict: Hint) -> str:
         rows["GPU utilisation"] = "unknown" if gpu.utilisation is None else f"{gpu.utilisation:.0%}"
         rows["GPU throttling"] = ", ".join(gpu.throttling) or "none seen"
         rows["GPU peak memory"] = f"{gpu.peak_memory_bytes / 1e9:.2f} GB"
-        rows["cuDNN's recurrent kernel"] = "ran" if gpu.cudnn else "did not run"
+        if gpu.cudnn or verdict.id == "no_cudnn":
+            rows["cuDNN's recurrent kernel"] = "ran" if gpu.cudnn else "did not run"
         rows["The step on the CPU"] = f"{gpu.cpu_step_audio_seconds_per_second:,.1f} audio s/s"
     rows["Projected"] = (
         f"{duration(figures.epoch_seconds)} an epoch, {duration(figures.run_seconds)} for "

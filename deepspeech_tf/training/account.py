@@ -10,6 +10,7 @@ from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.runtime import kernel_name
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.models.build import count_parameters
+from deepspeech_tf.report.run import read_runs
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
 from deepspeech_tf.training.meter import Meter
@@ -50,7 +51,8 @@ def record_stop(folder: Path, crew: Crew, meter: Meter, reason: str) -> None:
     if progress.best_score:
         figure = progress.best_score[0]
         best = f"loss is {figure:.3f}" if progress.best_by == "loss" else f"{progress.best_by.upper()} is {figure:.1%}"
-        log.info("The best dev %s, from epoch %d.", best, progress.best_epoch)
+        averaged = "epochs" in read_runs([folder])[0].best
+        log.info("The best dev %s, from %s.", best, "the average" if averaged else f"epoch {progress.best_epoch}")
         if progress.best_epoch <= progress.run_start_epoch < progress.epoch:
             log.warning(
                 "No epoch of this run beat that earlier one, so tests and exports still use it. "

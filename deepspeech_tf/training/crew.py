@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepspeech_tf import stalls
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices import runtime
@@ -72,15 +71,8 @@ class Crew:
         return self.setup.precision
 
     def rehearse(self) -> None:
-        with self.hang_named():
+        with self.runtime.hang_named():
             self.setup.rehearse()
-
-    def hang_named(self) -> contextlib.AbstractContextManager[None]:
-        """An all-reduce between this process's GPUs can hang with no message."""
-        if len(self.runtime.gpu_indices) < 2:
-            return contextlib.nullcontext()
-        advice = "Unless they are compiling kernels, run `deepspeech-tf doctor`, which tries their all-reduce."
-        return stalls.named("waiting for a step on several GPUs", advice)
 
     def thaw(self) -> None:
         self.setup.thaw()

@@ -67,7 +67,7 @@ def fit_layout(
     wanted = min(most, wanted or math.ceil(layout.batch_frames * pipeline.longest_stretch / clips.frames.max()))
     try:
         # cuDNN and NCCL take memory of their own, which a failed trial leaves none of.
-        if runtime.on_gpu and not settle:
+        if runtime.on_gpu:
             trial(1, 1)
         fitted = settle(lambda: search(layout, wanted, guarded)) if settle else search(layout, wanted, guarded)
     except OutOfMemory as error:

@@ -97,7 +97,7 @@ class Trainer:
         plan = " ".join(map(str, (*parts, *setup.pipeline.speed_factors)))
         if progress.tally.batches and plan != progress.plan:
             log.warning(
-                "The clips, their number in an update or the seed have changed, so epoch %d starts again.",
+                "The clips, their speeds or number in an update or the seed have changed, so epoch %d starts again.",
                 progress.epoch + 1,
             )
             progress.tally = Tally()
@@ -123,7 +123,7 @@ class Trainer:
                     update = self.crew.next_update()
                 done = epochs_done(position + 0.5)
                 self._rate = schedule.rate_at(setup.config.optimizer, progress.learning_rate, done, epochs)
-                with out_of_memory_explained(clips, plan[position]), self.crew.hang_named():
+                with out_of_memory_explained(clips, plan[position]), self.crew.runtime.hang_named():
                     self._in_step = True
                     window.add(update.indices, self._step(update))
                     progress.step += 1

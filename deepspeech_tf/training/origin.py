@@ -31,6 +31,7 @@ class Origin:
     progress: Progress
     resumed: Checkpoint | None = None
     transfer: Transfer | None = None
+    was_finished: bool = False
 
     @property
     def alphabet_is_fixed(self) -> bool:
@@ -144,7 +145,7 @@ def _resume(
         log.info("Layers were dropped when this run began, and are not dropped again.")
     _settle_rate(config, progress, same_run)
     progress.command = _command_id(config)
-    return Origin(spec, progress, resumed=last)
+    return Origin(spec, progress, resumed=last, was_finished=finished)
 
 
 def _check_same_source(config: Config, progress: Progress, separate: bool) -> None:
@@ -181,6 +182,20 @@ def _check_same_method(config: Config, store: CheckpointStore) -> None:
             f"The run in {store.folder} was trained with --{', --'.join(lost)}, which this command lacks. "
             f"Add its recipe again, or --config {path}, or give those flags new values."
         )
+    now = {
+        **vars(config.optimizer),
+        **vars(config.dropout),
+        **{name: getattr(config.training, name) for name in ("train_batch_size", "gradient_accumulation")},
+        "trim_silence": config.data.trim_silence,
+        "normalize_text": config.text.normalize_text,
+    }
+    changes = [
+        f"--{name} from {before[name]} to {value}"
+        for name, value in now.items()
+        if name not in (*given, "learning_rate", "force_initialize_learning_rate") and before.get(name, value) != value
+    ]
+    if changes and config.training.epochs:
+        log.warning("This command lacks flags that the run was trained with. That changes %s.", ", ".join(changes))
 
 
 def _settle_rate(config: Config, progress: Progress, same_run: bool) -> None:

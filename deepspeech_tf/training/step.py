@@ -191,7 +191,7 @@ class TrainStep:
         frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
         measured = {id(variable): value for variable, value in train_pass.statistics}
         if self.times_replicas:
-            losses = self.clock.timed(losses, gradients[0], step)
+            losses = self.clock.timed(losses, gradients[0])
         return losses, Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
 
     def _update(self, sums: Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

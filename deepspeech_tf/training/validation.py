@@ -48,7 +48,12 @@ class Validator:
         )
         if progress.step and changed and store.paths(BEST):
             save()  # this run may have begun from that best checkpoint, and must survive a kill
-            store.retire_best(changed)
+            store.retire_best(f"The {changed} is not the one that chose")
+        elif store.paths(BEST):
+            try:
+                store.open("best", with_optimizer=True)
+            except archive.DamagedCheckpoint:
+                store.retire_best("Later epochs cannot go back to a damaged file such as")
         if not store.paths(BEST):
             progress.forget_best()
         progress.dev_set, progress.best_by = dev_set, self._options.best_by
