@@ -1,7 +1,11 @@
 """TensorFlow and Keras, imported quietly and with the settings that must precede their import."""
 
+import contextlib
+import gc
 import logging
 import os
+import sys
+from collections.abc import Iterator
 
 from deepspeech_tf.console import log, native_noise_hidden
 from deepspeech_tf.errors import UserError
@@ -14,8 +18,25 @@ if log.isEnabledFor(logging.DEBUG):
 else:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+
+@contextlib.contextmanager
+def _quickly() -> Iterator[None]:
+    """Saves about two seconds of every command."""
+    collecting, unwanted = gc.isenabled(), {"scipy.signal"} - sys.modules.keys()  # optional to Keras, and unused here
+    gc.disable()
+    sys.modules.update(dict.fromkeys(unwanted))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in unwanted:
+            del sys.modules[name]
+        gc.freeze()  # what was imported stays for good, so no later collection, or the exit, need walk through it
+        if collecting:
+            gc.enable()
+
+
 try:
-    with native_noise_hidden():
+    with native_noise_hidden(), _quickly():
         import keras
         import tensorflow as tf
 except ImportError as error:

@@ -18,6 +18,7 @@ log = logging.getLogger("deepspeech_tf")
 PLAIN_LINE_INTERVAL_S = 15.0
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
 _bars_wanted = True
+_set_aside: list[int] = []  # standard error's descriptors, while `native_noise_hidden` has it
 
 
 def discard(stream: TextIO) -> None:
@@ -31,7 +32,10 @@ class _Handler(logging.Handler):
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         # A closed log pipe must not end a run that has taken days.
         try:
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            if _set_aside and sys.stderr is sys.__stderr__:
+                os.write(_set_aside[0], f"{prefix}{record.getMessage()}\n".encode(errors="backslashreplace"))
+            else:
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
         except BrokenPipeError:
             discard(sys.stderr)
         except OSError:
@@ -66,22 +70,21 @@ def progress(items: Iterable[T], title: str, total: int | None = None, unit: str
 
 @contextlib.contextmanager
 def native_noise_hidden() -> Iterator[None]:
-    """Hide what compiled libraries write to standard error, unless the log level is debug.
-
-    It acts on the whole process, so our own notices must not be given inside it.
-    """
+    """Hide what compiled libraries write to standard error, unless the log level is debug. Our notices still show."""
     if log.isEnabledFor(logging.DEBUG):
         yield
         return
     sys.stderr.flush()
     saved = os.dup(2)
     with tempfile.TemporaryFile() as sink:
+        _set_aside.append(saved)
         os.dup2(sink.fileno(), 2)
         try:
             yield
         finally:
             sys.stderr.flush()
             os.dup2(saved, 2)
+            _set_aside.remove(saved)
             os.close(saved)
 
 

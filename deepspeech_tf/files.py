@@ -15,6 +15,7 @@ PARTIAL_SUFFIX = ".partial"
 MAX_LINE = 1_000_000  # characters
 MAX_SMALL_FILE = 1_000_000  # characters of an alphabet, a config or a flagfile
 
+_STREAM = re.compile(r"/dev/(std|fd/)|/proc/")  # even when it is redirected to a file
 _SAVE_AS_TEXT = 'Save it as UTF-8 text (in Excel: "CSV UTF-8")'
 _NOT_TEXT = {
     b"PK\x03\x04": f"a workbook, a document or a zip archive. {_SAVE_AS_TEXT}",
@@ -95,10 +96,12 @@ def read_text(path: str | Path, longest: int = MAX_SMALL_FILE) -> str:
 def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all, making its folder if need be."""
     path = Path(path)
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-        with path.open("wb") as file:
+    if _STREAM.match(str(path)) or (path.exists() and not path.is_file()):
+        with path.open("ab") as file:
             yield file
         return
+    if path.is_symlink():
+        path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ from deepspeech_tf.report.page import REPORT_FILE, write_report
 from deepspeech_tf.training import account, origin
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
-from deepspeech_tf.training.setup import usable_clips
+from deepspeech_tf.training.setup import Setup, usable_clips
 from deepspeech_tf.training.summaries import summary_folder
 
 Show = Callable[[str], None]
@@ -102,7 +102,7 @@ def _export_and_infer(
 def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) -> list[Evaluation]:
     store = CheckpointStore(config.save_dir)
     with store.locked():
-        decoder = _begin(config, listings, crew, store)
+        decoder, finishes = _begin(config, listings, crew, store)
         _fit(crew, store)
         setup, evaluations = crew.setup, []
         tests = setup.corpus.with_role("test")
@@ -118,12 +118,16 @@ def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) 
                 _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
             write_report([store.folder], store.folder / REPORT_FILE)
         log.info("The run's report is %s.", store.folder / REPORT_FILE)
-        store.mark_finished()
+        if finishes:
+            store.mark_finished()
     return evaluations
 
 
-def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: CheckpointStore) -> Decoder:
-    """Check everything, and only then change the folder. The loaded weights are freed on return."""
+def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: CheckpointStore) -> tuple[Decoder, bool]:
+    """Check everything, and only then change the folder. The loaded weights are freed on return.
+
+    The flag is false for --epochs 0 on an interrupted run, which its own command must still be able to finish.
+    """
     start = origin.decide(config, listings)
     decoder = _checked_for_later(config, start.spec)
     if not (config.export.export_dir or suits_old_clients(start.spec)):  # an export has said so already
@@ -135,15 +139,23 @@ def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: Check
     if not start.resumed:
         store.clear_for_new_run()
     runlog.rewind(store.folder, progress.epoch, progress.step, progress.averaged_at)
-    resolved = dataclasses.replace(
-        setup.config,
-        text=dataclasses.replace(config.text, bytes_output_mode=spec.alphabet.bytes_mode),
-        optimizer=dataclasses.replace(config.optimizer, learning_rate=progress.initial_learning_rate),
-    )
-    files.write_text(store.folder / runlog.CONFIG_FILE, resolved.to_yaml())
+    trains = bool(config.training.epochs or not start.resumed)
+    if trains:
+        files.write_text(store.folder / runlog.CONFIG_FILE, _resolved(setup).to_yaml())
     sources.write_alphabet_beside(store.folder, spec.alphabet)
     log.info("Saving in %s. For curves: tensorboard --logdir %s", store.folder, summary_folder(config))
-    return decoder
+    return decoder, trains or start.was_finished
+
+
+def _resolved(setup: Setup) -> Config:
+    """The options that resume this run, so without those that act only when one begins."""
+    config, rate = setup.config, setup.progress.initial_learning_rate
+    return dataclasses.replace(
+        config,
+        text=dataclasses.replace(config.text, bytes_output_mode=setup.spec.alphabet.bytes_mode),
+        optimizer=dataclasses.replace(config.optimizer, learning_rate=rate, force_initialize_learning_rate=False),
+        saving=dataclasses.replace(config.saving, load_train="auto"),
+    )
 
 
 def _fit(crew: Crew, store: CheckpointStore) -> None:

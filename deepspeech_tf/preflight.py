@@ -95,7 +95,7 @@ def _warn_of_idle_flags(config: Config) -> None:
     for name, (other, choices) in _NEEDS_CHOICE.items():
         if values[name] != known[name].default and values[other] not in choices:
             log.warning("--%s has no effect without --%s %s.", name, other, " or ".join(choices))
-    if config.training.train_hours and "epochs" in config.given and not config.general.config:
-        log.warning("--train_hours has no effect beside --epochs.")
+    if config.training.train_hours and "epochs" in config.given:
+        (log.info if config.general.config else log.warning)("--train_hours has no effect beside --epochs.")
     if config.training.train_batch_seconds and config.training.train_batch_size != known["train_batch_size"].default:
         log.warning("--train_batch_size has no effect beside --train_batch_seconds.")

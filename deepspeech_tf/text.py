@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 # Terminal colours, byte-order mark, soft hyphen, word joiner and direction marks: never spoken,
 # and invisible in an editor.
@@ -36,6 +36,18 @@ def clean(text: str) -> str:
     if not text.isprintable():
         text = _CONTROL.sub(" ", remove_invisible(text))
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def garbling_code_page(texts: Iterable[str]) -> str:
+    """The code page that UTF-8 was mistaken for, if that explains most characters beyond ASCII. Else ""."""
+    joined = " ".join(texts)
+    foreign = sum(not character.isascii() for character in joined)
+    for code_page in ("cp1252", "cp1251", "cp1250", "cp1256", "mac_roman"):
+        restored = joined.encode(code_page, "replace").decode(errors="ignore")
+        explained = sum(len(character.encode()) for character in restored if not character.isascii())
+        if explained >= max(4, 0.7 * foreign):
+            return code_page
+    return ""
 
 
 def _is_letter(character: str) -> bool:

@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepspeech_tf import text
+from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.corpus import read_listings
 from deepspeech_tf.manifests.csv import read_csv, write_csv
 from deepspeech_tf.manifests.read import read_manifest
 
@@ -59,11 +61,16 @@ def test_csv_as_people_save_it(tmp_path, content):
         (b"wav_filename,transcript,age\na.wav,well, no,\nb.wav,yes,\n", "line 2: 4 cells under a header of 3"),
         (CLEAN.encode() + b"wav_filename,transcript\nd.wav,hi\n", "line 5: a second header .* another order"),
         (CLEAN.replace("007", "#NAME?").encode(), "line 3: a spreadsheet took the transcript for a formula"),
+        (CLEAN.replace("007", "#ИМЯ?").encode(), "line 3: a spreadsheet took"),
+        (CLEAN.replace("007", "Err:509").encode(), "line 3: a spreadsheet took"),
+        (CLEAN.replace("мой ", "мой\n").encode(), "line 3: 'дом' names no audio file. If a line break"),
+        (CLEAN.replace("мой дом", "мой\nдом,,").encode(), "line 3: 'дом,,' names no audio file"),
+        (b"transcript,wav_filename\nmy\nhouse,a.wav\n", "line 2: 'my' names no audio file"),
         (CLEAN.encode("utf-16")[:-1], "cut short or damaged after line 3"),
         (b"PK\x03\x04\x14\x00", "a workbook.*CSV UTF-8"),
         (b"RIFF\x24\x0a\0\0WAVEfmt ", "but audio. List clips in a CSV"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_ambiguous_csv_names_the_line_and_cause(tmp_path, content, advice):
     (tmp_path / "set.csv").write_bytes(content)
@@ -94,7 +101,9 @@ def test_any_bytes_give_rows_or_a_user_error(tmp_path_factory, tail):
         assert "line" in str(error)
 
 
-@pytest.mark.parametrize("words", ["nan", "NA", "None", "TRUE", "1e5", "0.50", "-", "שלום עולם", "हिन्दी", "你好世界"])
+@pytest.mark.parametrize(
+    "words", ["nan", "NA", "None", "TRUE", "#yes!", "1e5", "0.50", "-", "שלום עולם", "हिन्दी", "你好世界"]
+)
 def test_a_transcript_is_text_whatever_it_looks_like(tmp_path, words):
     (tmp_path / "set.csv").write_text(f"wav_filename,transcript,age\na.wav,{words},,\nb.wav,b,,\n", encoding="utf-8")
     assert [sample.transcript for sample in read_csv(str(tmp_path / "set.csv"))] == [words, "b"]
@@ -112,3 +121,29 @@ def test_a_pipe_loses_no_row():
     os.close(writer)
     assert [sample.transcript for sample in read_manifest(f"/dev/fd/{reader}")] == [words for _, words in ROWS]
     os.close(reader)
+
+
+def test_a_delimiter_that_spills_into_a_column_which_other_rows_omit_is_pointed_out(cli, tmp_path):
+    (tmp_path / "set.csv").write_text("wav_filename,transcript,notes\na.wav,yes\nb.wav,no\nc.wav,well, no\n")
+    assert "line 4 has 3 cells, and most rows have 2" in cli("check_data", "--train_files", tmp_path / "set.csv").err
+
+
+@pytest.mark.parametrize(
+    ("words", "code_page"),
+    [
+        ("voilà l'été à côté", "cp1252"),
+        ("съешь этих булок", "cp1251"),
+        ("съешь этих булок", "cp1252"),
+        ("її рідні мрії", "cp1251"),
+        ("zażółć gęślą jaźń", "cp1250"),
+        ("„größer“ hieß", "mac_roman"),
+    ],
+)
+def test_text_that_was_opened_in_a_code_page_and_saved_again_is_refused(tmp_path, words, code_page):
+    def read(transcript):
+        write_csv(tmp_path / "set.csv", [(tmp_path / "a.wav", transcript)])
+        return read_listings(DataOptions(train_files=(str(tmp_path / "set.csv"),)), True)
+
+    assert read(words)[0].samples[0].transcript == text.normalize(words)
+    with pytest.raises(UserError, match="line 2: the transcripts are garbled"):
+        read(words.encode().decode(code_page, "ignore"))

@@ -4,14 +4,16 @@ import errno
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from corpora import TINY, events, make_csv, stored
-from deepspeech_tf import runlog
-from helpers import script
+from deepspeech_tf import files, runlog
+from deepspeech_tf.errors import UserError
+from helpers import ROOT, script
 
 
 @pytest.fixture
@@ -83,3 +85,68 @@ def test_run_that_dies_before_any_change_to_its_folder_resumes_to_the_same_end(c
         for which in ("last", "best"):
             found, expected = (stored(folder, which).model.weights["lstm/kernel"] for folder in (copy, run))
             assert np.array_equal(found, expected), copy
+
+
+def test_folder_left_by_a_killed_export_does_not_block_training(cli, flags, tmp_path):
+    (tmp_path / "run" / ".output_graph.export.partial").mkdir(parents=True)
+    assert cli(*flags, "--epochs", 0, "--checkpoint_dir", tmp_path / "run").code == 0
+
+
+def test_damaged_checkpoint_is_replaced_by_its_twin_and_a_lost_best_does_not_stop_training(cli, flags, tmp_path):
+    run = tmp_path / "run"
+    assert cli(*flags, "--checkpoint_dir", run).code == 0
+    last, best = stored(run).path, stored(run, "best").path
+    for spoilt, which, twin in ((last, "last", best), (best, "best", last)):
+        whole = spoilt.read_bytes()
+        spoilt.write_bytes(whole[:1000])
+        assert stored(run, which).path == twin
+        spoilt.write_bytes(whole)
+    for spoilt in (last, best):
+        spoilt.write_bytes(whole[:1000])
+    plateau = ("--reduce_lr_on_plateau", "--plateau_epochs", 1, "--es_min_delta", 1000)
+    result = cli(*flags, *plateau, "--checkpoint_dir", run)
+    assert (result.code, f"set aside as {run}/earlier_{best.name}" in result.err) == (0, True), result.err
+
+
+def test_damaged_store_of_compiled_kernels_costs_only_time(tmp_path):
+    program = "from deepspeech_tf.kernels import simd; print(simd.exchange_float_mode(-1) >= 0)"
+    variables = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+
+    def warns():
+        done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
+        assert done.stdout == "True\n", done.stderr
+        return "damaged" in done.stderr
+
+    assert not warns()
+    next(tmp_path.rglob("*.nbi")).write_bytes(b"")
+    assert [warns(), warns()] == [True, False]
+
+
+def test_writing_goes_through_a_link_and_to_a_redirected_stream(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    files.write_text(tmp_path / "link", "new")
+    assert ((tmp_path / "link").is_symlink(), (tmp_path / "real").read_text()) == (True, "new")
+    with (tmp_path / "real").open("a") as stream:
+        files.write_text(f"/dev/fd/{stream.fileno()}", " and")
+        stream.write(" more")
+    assert (tmp_path / "real").read_text() == "new and more"
+
+
+def test_interrupted_run_outlasts_an_export_and_its_saved_options_resume_it(cli, flags, tmp_path, monkeypatch):
+    from deepspeech_tf.training.loop import Trainer
+
+    run, finish = tmp_path / "run", Trainer._finish_epoch
+
+    def stop(*arguments):
+        finish(*arguments)
+        raise UserError("Stopped.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_finish_epoch", stop)
+        assert cli(*flags, "--optimizer", "adamw", "--load_train", "init", "--checkpoint_dir", run).code == 2
+    assert cli(*flags, "--epochs", 0, "--checkpoint_dir", run).code == 0
+    assert "--optimizer, which this command lacks" in cli(*flags, "--checkpoint_dir", run).err
+    result = cli("train", "--config", run / "config.yaml", "--dropout_rate", 0.4)
+    assert (result.code, "Warning" in result.err, [each["epoch"] for each in events(run)]) == (0, False, [1, 2])
+    result = cli(*flags, "--optimizer", "adamw", "--epochs", 1, "--checkpoint_dir", run)
+    assert "That changes --dropout_rate from 0.4 to 0.05." in result.err

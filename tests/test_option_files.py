@@ -53,11 +53,28 @@ def test_yaml_as_people_save_it(read, content):
         FLAGS.replace("\n", "  # why\n"),
         FLAGS.replace("~/my runs", '"~/my runs"'),
         FLAGS.replace("=no\n", "=no "),
+        FLAGS.replace("\n", ' #don\'t "delete"\n'),
+        FLAGS.replace("~/my runs", '"~/my runs"  # why'),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_flagfile_as_pasted_from_a_script(read, content):
     assert read("--flagfile", content) == GIVEN
+
+
+@pytest.mark.parametrize(("typed", "meant"), [('"a # b" # why', "a # b"), ("run #2", "run #2"), ("a#b", "a#b")])
+def test_a_hash_that_is_no_comment_stays_in_a_flagfile(read, typed, meant):
+    assert read("--flagfile", f"--checkpoint_dir={typed}") == {"checkpoint_dir": meant}
+
+
+@pytest.mark.parametrize(("flag", "line"), [("--flagfile", "--export_dir=$HOME/a"), ("--config", "export_dir: ${A}")])
+def test_a_shell_variable_in_a_path_is_refused(read, flag, line):
+    with pytest.raises(UserError, match="only a shell fills in variables"):
+        read(flag, line)
+
+
+def test_a_folder_may_be_named_after_its_flag(read):
+    assert read("--flagfile", "--feature_cache feature_cache") == {"feature_cache": "feature_cache"}
 
 
 def test_yaml_from_a_pipe_is_read():

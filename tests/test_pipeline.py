@@ -17,6 +17,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inputs import batching, silence
 from deepspeech_tf.inputs.pipeline import Draws, Pipeline
+from deepspeech_tf.manifests import probe
 from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.check import check_corpus
 from deepspeech_tf.manifests.corpus import read_listings
@@ -171,11 +172,22 @@ def test_damaged_cache_is_announced_and_passed_over(cli, tmp_path):
     assert (result.code, result.err.count("cannot be used")) == (0, 1)
 
 
-def test_clip_that_vanishes_after_the_check_is_named(tmp_path):
+@pytest.mark.parametrize("device", [None, "/CPU:0"])
+def test_clip_that_vanishes_after_the_check_is_named_also_when_batches_are_copied_ahead(tmp_path, device):
     clips, pipeline = opened(make_csv(tmp_path / "a.csv", 3))
+    assert next(pipeline.batches(clips, [np.arange(3)], None, device)).lengths.numpy().tolist() == list(clips.frames)
     os.remove(clips.samples[1].path)
     with pytest.raises(UserError, match=rf"a.csv, line {clips.samples[1].line}: .*no such file"):
-        whole_batch(clips, pipeline)
+        next(pipeline.batches(clips, [np.arange(3)], None, device))
+
+
+def test_what_an_earlier_reader_cached_is_worked_out_again(tmp_path):
+    clips, pipeline = opened(make_csv(tmp_path / "a.csv", 1), feature_cache=tmp_path / "features")
+    pipeline.cache.put([(clips.samples[0], 1.0, np.ones((clips.frames[0] - 1, 26), np.float32))])
+    assert whole_batch(clips, pipeline).lengths.numpy().tolist() == list(clips.frames)
+    unread = Sample(shutil.copy(clips.samples[0].path, tmp_path / "b.opus"), "", "", 0)
+    ClipCache(probe.open_cache(16000).path, "16000").put([(unread, probe.Probe(5, 16000, 1).packed())])
+    assert next(probe.probe_clips([unread], 16000))[1].num_samples > 5
 
 
 @pytest.mark.parametrize("factors", ["1", "0.9"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from deepspeech_tf.alphabet import BYTES, ENGLISH
 from deepspeech_tf.audio import pauses
 from deepspeech_tf.audio.pauses import PauseSplitter
 from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.decoding.base import Hypothesis
@@ -260,3 +262,33 @@ def test_precision_applies_unless_the_model_streams_and_then_that_is_said(folder
     assert result.out == samples[0].transcript + "\n" and "--precision has no effect" in result.err
     exact, rounded = (text_of(whole_clip_model(precision=each), hiss(20)) for each in ("float32", "bfloat16"))
     assert 0 < scoring.score_clip("hiss", exact, rounded, 0).cer < 0.2
+
+
+def test_a_reference_transcript_beside_the_audio_is_not_lost(folder, samples, cli, tmp_path):
+    clip = Path(shutil.copy(samples[0].path, tmp_path / "a.opus"))
+    (tmp_path / "a.txt").write_text("typed")
+    for _ in range(2):
+        assert cli("transcribe", "--checkpoint_dir", folder / "run", "--output_dir", tmp_path, clip).code == 0
+    assert [(tmp_path / name).read_text().strip() for name in ("a.txt.original", "a.txt")] == [
+        "typed",
+        samples[0].transcript,
+    ]
+
+
+def test_outputs_that_are_not_numbers_give_an_error_and_not_an_empty_line(folder, samples):
+    spec, weights = load_for_use(Config.of(checkpoint_dir=folder / "run"))
+    weights = {**weights, "layer_6/bias": weights["layer_6/bias"] * np.nan}
+    with pytest.raises(api.UserError, match="not numbers"):
+        Transcriber(spec, weights, GreedyDecoder(spec.alphabet), tf.distribute.OneDeviceStrategy("/CPU:0")).transcribe(
+            samples[0].path
+        )
+
+
+def test_a_zip_gets_no_damaged_scorer_and_build_scorer_replaces_no_bare_kenlm_model(folder, cli, tmp_path):
+    scorer, alphabet = tmp_path / "lm.binary", folder / "run" / "alphabet.txt"
+    build = ("build_scorer", "--text", folder / "clips.csv", "--alphabet_config_path", alphabet, "--output", scorer)
+    assert cli(*build).code == 0
+    scorer.write_bytes(scorer.read_bytes().partition(b"EIRT")[0])
+    assert "exists and is not a scorer" in cli(*build).err
+    flags = ("--export_dir", tmp_path / "out", "--export_zip", "--scorer_path", scorer)
+    assert "bare KenLM binary" in cli("export", "--checkpoint_dir", folder / "run", *flags).err

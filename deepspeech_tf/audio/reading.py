@@ -18,6 +18,7 @@ from deepspeech_tf.errors import UserError
 
 # DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
 TRAINING_SCALE = np.float32(32768 / 32767)
+OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 MAX_CLIP_S = 600
 BLOCK_S = 10
 _MIN_RATE, _MAX_RATE = 1000, 768_000
@@ -134,7 +135,7 @@ def _require_sane_floats(block: np.ndarray, name: str) -> None:
 
 
 def too_long(name: str) -> AudioError:
-    return AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into sentences")
+    return AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into shorter clips")
 
 
 def stream_audio(path: str | Path, rate: int) -> Iterator[np.ndarray]:

@@ -6,13 +6,13 @@ import numpy as np
 import soundfile
 import soxr
 
+from deepspeech_tf.audio.reading import OPUS_RATES
 from deepspeech_tf.augment.context import Context
 from deepspeech_tf.augment.sounds import Sounds
 
 FULL_SCALE_DB = 3.0103  # DeepSpeech's level of a peak of 1
 # libsndfile spreads its compression levels, 1 to 0, over these bits per second.
 LOWEST_BITRATE, HIGHEST_BITRATE = 6000, 256_000
-_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _COMB_DELAYS = (17, 19, 23, 29, 31)  # primes, so that their echoes seldom coincide
 _SHORTEST_DELAY_SAMPLES = 16
 _INAUDIBLE = 1e-6
@@ -58,7 +58,7 @@ def resample(samples: np.ndarray, clip: Context, rate: int) -> np.ndarray:
 
 def codec(samples: np.ndarray, clip: Context, bitrate: int) -> np.ndarray:
     own_rate = clip.options.audio_sample_rate
-    rate = next((rate for rate in _OPUS_RATES if rate >= own_rate), _OPUS_RATES[-1])
+    rate = next((rate for rate in OPUS_RATES if rate >= own_rate), OPUS_RATES[-1])
     level = float(np.interp(bitrate, (LOWEST_BITRATE, HIGHEST_BITRATE), (1, 0)))
     file = io.BytesIO()
     sound = samples if rate == own_rate else soxr.resample(samples, own_rate, rate)

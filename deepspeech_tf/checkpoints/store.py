@@ -46,7 +46,10 @@ class CheckpointStore:
     def open(self, which: str, with_optimizer: bool = False, with_weights: bool = True) -> Checkpoint:
         """`which` is "last", "best", or "auto" for the best, else the last. Passes over damaged files."""
         best, last = self.paths(BEST), self.paths(LAST)
-        candidates = {"last": last + best, "best": best, "auto": best + last}[which]
+        wanted = {"last": last + best, "best": best, "auto": best + last}[which]
+        # A best epoch is saved twice under one serial, so either file stands in for the other.
+        twins = (twin for path in wanted for twin in (path, *best, *last) if _serial(twin) == _serial(path))
+        candidates = list(dict.fromkeys(twins))
         if not candidates:
             raise UserError(
                 f"{self.folder} holds no best checkpoint: that takes an epoch with --dev_files. "
@@ -117,13 +120,11 @@ class CheckpointStore:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return False
 
-    def retire_best(self, changed: str) -> None:
+    def retire_best(self, why: str) -> None:
         """Keep the best checkpoint's file, but stop treating it as the best."""
         for path in self.paths(BEST):
             kept = path.replace(path.with_name(f"earlier_{path.name}"))
-            log.warning(
-                "The %s is not the one that chose the best checkpoint, which is set aside as %s.", changed, kept
-            )
+            log.warning("%s the best checkpoint, which is set aside as %s.", why, kept)
 
     def clear_for_new_run(self) -> None:
         if self.paths():
@@ -155,7 +156,7 @@ class CheckpointStore:
                 ) from None
             except OSError as error:
                 log.warning("%s cannot be locked (%s). Do not start two runs in it.", self.folder, error)
-            for leftover in self.folder.glob(f".*{files.PARTIAL_SUFFIX}"):
+            for leftover in filter(Path.is_file, self.folder.glob(f".*{files.PARTIAL_SUFFIX}")):
                 leftover.unlink()
             yield
 

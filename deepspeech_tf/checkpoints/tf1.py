@@ -90,9 +90,10 @@ def _read_flags(path: Path) -> dict[str, Any]:
 
 def _recorded_settings(path: Path, model: StoredModel) -> dict[str, Any]:
     """The settings that weights cannot show, from a flags.txt that describes their training."""
-    if not path.is_file():
-        return {}
     fallback = "The feature settings and --relu_clip come from the flags or their defaults."
+    if not path.is_file():
+        log.info("There is no %s. %s A checkpoint from before DeepSpeech 0.7 gives nonsense.", path, fallback)
+        return {}
     known = options_by_name([FeatureOptions, ModelOptions])
     try:
         flags = _read_flags(path)

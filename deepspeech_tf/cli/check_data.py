@@ -4,6 +4,7 @@ from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 
 _NETWORK_SIZES = options_by_name([ModelOptions]).keys() - {"model", "stride"}
@@ -21,7 +22,11 @@ def _check_data(invocation: Invocation) -> None:
     if not listings:
         raise UserError("Name the files to check with --train_files, --dev_files or --test_files.")
     alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
-    for clips in check_corpus(listings, alphabet, config.features, data, stride=config.model.output_stride).sets:
+    stride = config.model.output_stride
+    log.info(
+        "Checking for --model %s, with %g ms a label.", config.model.model, stride * config.features.feature_win_step
+    )
+    for clips in check_corpus(listings, alphabet, config.features, data, stride=stride).sets:
         print(describe_set(clips))
 
 

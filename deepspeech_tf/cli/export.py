@@ -21,6 +21,7 @@ def _export(invocation: Invocation) -> None:
         log.warning("--scorer_path has no effect without --export_zip: clients load the scorer by itself.")
 
     from deepspeech_tf.checkpoints.sources import load_for_use
+    from deepspeech_tf.decoding.build import build_decoder
     from deepspeech_tf.devices import runtime
     from deepspeech_tf.export.plan import check_export, check_source_survives
     from deepspeech_tf.export.write import export_model
@@ -29,6 +30,8 @@ def _export(invocation: Invocation) -> None:
     spec, weights = load_for_use(config)
     runtime.start(DeviceOptions(device="cpu"))  # leaves a GPU to the training that may be using it
     check_export(options, spec, scorer_path)
+    if options.export_zip:
+        build_decoder(config.decoding, spec.alphabet)  # refuses a scorer that is damaged, or of another alphabet
     for path in export_model(spec, weights, options, scorer_path):
         print(path)
 

@@ -20,6 +20,7 @@ from deepspeech_tf.errors import UserError, nearest
 
 _PASTED_DASH = re.compile("^-*[\u2010-\u2015\u2212\ufe58\ufe63\uff0d][-\u2010-\u2015\u2212]*")
 _FLAG = re.compile(r"--?([A-Za-z_][^=]*)(?:=(.*))?", re.DOTALL)
+_COMMENT = re.compile(r"""((?<!\w)(?:"[^"]*"|'[^']*'))|\s+#(?!\d).*""")  # outside quotes, and not as in "run #2"
 _MAX_FLAGFILES = 100
 
 
@@ -99,7 +100,7 @@ def _pair_up(
         if value is None and option.kind is bool:
             value = rest.popleft() if rest and rest[0].lower() in BOOLEAN_WORDS else "true"
         elif value is None:
-            if not value_follows():
+            if not (value_follows() or (option.path and rest and rest[0] == name)):  # a folder named after its flag
                 raise UserError(f"--{name} needs a value. {option.help}")
             value = rest.popleft()
         if option.kind is tuple and option.path and any(name == option.name for name, _ in pairs):
@@ -149,8 +150,7 @@ def _flagfile_words(path: str) -> list[str]:
         if not line or line.startswith(("#", "//")):
             continue
         try:
-            if not re.search("[\"']", line):
-                line = re.sub(r"\s+#\s.*", "", line)
+            line = _COMMENT.sub(lambda match: match[1] or "", line)
             # absl's form, `--name=value`, keeps its spaces without quotes.
             is_one_flag = re.match(r"--?\w+=(?![\"'])", line) and not re.search(r"\s--\w", line)
             words += [line] if is_one_flag else shlex.split(line)

@@ -30,6 +30,15 @@ def _targets(inputs: Sequence[str], options: TranscribeOptions) -> dict[str, Pat
     return {name: target for target, name in owners.items()}
 
 
+def _keep_reference(target: Path, audio: Path, output: str) -> None:
+    """A file of that name beside the audio may be a transcript that somebody typed."""
+    kept = target.with_name(f"{target.name}.original")
+    if not target.is_file() or kept.exists() or not target.parent.samefile(audio.parent):
+        return
+    if target.read_bytes() != output.encode():
+        log.warning("%s was there already, and is kept as %s.", target, target.rename(kept))
+
+
 def _transcribe(invocation: Invocation) -> None:
     from deepspeech_tf import api
     from deepspeech_tf.audio import reading
@@ -59,6 +68,7 @@ def _transcribe(invocation: Invocation) -> None:
                 print(flush=True)  # so that line N is still file N
             continue
         if targets:
+            _keep_reference(targets[name], Path(name), output)
             files.write_text(targets[name], output)
             log.info("Wrote %s.", targets[name])
         else:

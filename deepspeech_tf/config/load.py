@@ -115,7 +115,7 @@ class Config:
         return self.load_dir.resolve() != self.save_dir.resolve()
 
     def to_yaml(self) -> str:
-        """Every option that has an effect, in a form that `--config` takes from any folder."""
+        """Every option that has an effect, in a form that `--config` takes. Path options are made absolute."""
         values: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name, section in self.sections().items():
             for each in options_of(section):

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -54,6 +55,8 @@ class Option:
                 hint = f' Did you mean "{guess}"?' if guess else ""
                 raise ValueError(f'must be one of {", ".join(self.choices)}, not "{text}".{hint}')
             return text.lower()
+        if self.path and (variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", text)) and not os.path.exists(text):
+            raise ValueError(f"holds {variable[0]}, and only a shell fills in variables. Write the path, or use ~/")
         return os.path.expanduser(text) if self.path else text
 
     @staticmethod

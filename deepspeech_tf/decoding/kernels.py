@@ -5,12 +5,11 @@ Arguments are cast to np.int64 in places, since a literal would have its callee 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
+from deepspeech_tf.compiling import compiled
 from deepspeech_tf.lm.ngrams import MAX_ORDER
 
 UNKNOWN_LOG_PROB = -1000.0  # DeepSpeech's, for a word that the model lacks
@@ -44,16 +43,7 @@ class LanguageModel(NamedTuple):
     beta: float
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    # Without reference counting, which would cost more than the small functions do.
-    options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:  # there is no folder to keep it in, so each run compiles
-        return numba.njit(function, **options)
-
-
-@_compiled
+@compiled
 def _bits(blocks: np.ndarray, at: int, width: int) -> Any:
     if width == 0:
         return 0
@@ -65,7 +55,7 @@ def _bits(blocks: np.ndarray, at: int, width: int) -> Any:
     return np.int64(value << spare >> spare)
 
 
-@_compiled
+@compiled
 def _weight(blocks: np.ndarray, at: int, width: int, bins: int) -> Any:
     value = _bits(blocks, at, width)
     if bins:
@@ -75,7 +65,7 @@ def _weight(blocks: np.ndarray, at: int, width: int, bins: int) -> Any:
     return np.float64(np.uint32(value).view(np.float32))
 
 
-@_compiled
+@compiled
 def _first_extension(blocks: np.ndarray, table: Any, entry: int) -> int:
     low, high = 0, table.high_entries
     while high - low > 1:
@@ -88,7 +78,7 @@ def _first_extension(blocks: np.ndarray, table: Any, entry: int) -> int:
     return (low << table.next_bits) | _bits(blocks, at, table.next_bits)
 
 
-@_compiled
+@compiled
 def _extend_left(model: LanguageModel, length: int, entry: int, key: int, word: int) -> tuple[Any, Any]:
     """The n-gram that puts `word` before one of `length` words: its entry or -1, and its hash."""
     blocks, table = model.blocks, model.tables[length]
@@ -119,7 +109,7 @@ def _extend_left(model: LanguageModel, length: int, entry: int, key: int, word: 
     return -1, key
 
 
-@_compiled
+@compiled
 def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
     """alpha x ln P(word | context) + beta."""
     if word == 0:
@@ -153,19 +143,19 @@ def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
     return model.alpha * min(log_prob, 0.0) * math.log(10) + model.beta
 
 
-@_compiled
+@compiled
 def _log_add(one: float, other: float) -> float:
     larger, smaller = max(one, other), min(one, other)
     return larger + math.log1p(math.exp(smaller - larger)) if smaller > larger - 30 else larger
 
 
-@_compiled
+@compiled
 def _child_key(key: int, label: int) -> Any:
     mixed = (np.uint64(key) + np.uint64(label + 1)) * np.uint64(0x9E3779B97F4A7C15)
     return np.int64(mixed ^ (mixed >> np.uint64(29)))
 
 
-@_compiled
+@compiled
 def _slot(slots: np.ndarray, beam: np.ndarray, key: int) -> int:
     """Where in the hash table `slots` the prefix with this key is, or would go."""
     slot = key & (len(slots) - 1)
@@ -174,7 +164,7 @@ def _slot(slots: np.ndarray, beam: np.ndarray, key: int) -> int:
     return slot
 
 
-@_compiled
+@compiled
 def _offer(heap: np.ndarray, size: int, score: float, bonus: float, source: int, arc: int) -> int:
     """Put a candidate in a heap with the worst on top, which it replaces if the heap is full."""
     if size < len(heap):
@@ -212,14 +202,14 @@ class Workspace(NamedTuple):
         return cls(np.empty(2 * width, PREFIX), np.empty(width, candidate), slots)
 
 
-@_compiled
+@compiled
 def _add_step(steps: np.ndarray, index: int, parent: int, label: int, frame: int) -> int:
     step = steps[index]
     step.parent, step.label, step.frame = parent, label, frame
     return index
 
 
-@_compiled
+@compiled
 def advance(
     log_probs: np.ndarray,
     first_frame: int,
@@ -313,7 +303,7 @@ def advance(
     return size, used
 
 
-@_compiled
+@compiled
 def best_ending(
     beam: np.ndarray, first_arcs: np.ndarray, arcs: np.ndarray, model: LanguageModel, space: int
 ) -> tuple[int, float]:
@@ -333,7 +323,7 @@ def best_ending(
     return best, best_score
 
 
-@_compiled
+@compiled
 def keep_descendants(steps: np.ndarray, root: int, beam: np.ndarray, marks: np.ndarray) -> tuple[int, int]:
     """Make step `root` the root, drop the prefixes that do not pass through it, and drop unused steps.
 

@@ -14,6 +14,7 @@ from deepspeech_tf.export.usage import suits_old_clients
 from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.models.layers import zero_padding
 
+ALPHABET_ASSET = Path("assets.extra", "alphabet.txt")
 _CHUNK_FRAMES = 16
 
 
@@ -159,4 +160,4 @@ def write_saved_model(folder: Path, model: keras.Model, spec: ModelSpec) -> None
     tf.saved_model.save(root, str(folder), signatures)
     files.write_text(folder / SAVED_MODEL_STAMP, f"{STAMP.decode()}\n")
     if not spec.alphabet.bytes_mode:
-        files.write_text(folder / "assets.extra" / "alphabet.txt", spec.alphabet.to_text())
+        files.write_text(folder / ALPHABET_ASSET, spec.alphabet.to_text())

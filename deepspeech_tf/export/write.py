@@ -17,7 +17,7 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.export import usage, verify
 from deepspeech_tf.export.card import write_card
 from deepspeech_tf.export.plan import STAMP, Targets, check_possible, is_our_export
-from deepspeech_tf.export.saved_model import write_saved_model
+from deepspeech_tf.export.saved_model import ALPHABET_ASSET, write_saved_model
 from deepspeech_tf.export.tflite import build_tflite
 from deepspeech_tf.export.tflite_clip import build_clip_tflite
 from deepspeech_tf.kernels import native
@@ -105,7 +105,7 @@ def _put_in_place(source: Path, target: Path) -> None:
     # Whatever the user has added to the earlier SavedModel goes along into the new one.
     def renewed(folder: str, names: list[str]) -> list[str]:
         place = source / os.path.relpath(folder, target)
-        return [name for name in names if (place / name).is_file()]
+        return [name for name in names if (place / name).is_file() or place / name == source / ALPHABET_ASSET]
 
     shutil.copytree(target, source, symlinks=True, ignore=renewed, dirs_exist_ok=True)
     earlier = target.rename(source.with_name("earlier"))

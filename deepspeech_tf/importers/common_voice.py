@@ -12,13 +12,13 @@ from deepspeech_tf.importers import output
 from deepspeech_tf.importers.screening import LeftOut, Screen, Utterance
 from deepspeech_tf.importers.split import SETS, SplitError, split
 from deepspeech_tf.importers.tsv import Row, read_table
+from deepspeech_tf.manifests.csv import AUDIO_SUFFIXES
 
 _VALIDATED = "validated"
 _TABLES = (*SETS, _VALIDATED)
 _WANTED = "the folder of one language, which holds validated.tsv and clips/"
 _MAX_DURATION_S = 20.0  # no single sentence takes longer, and the longest clips set the memory needed
 _NOTABLE_LOSS = 0.1
-_AUDIO_SUFFIXES = (".mp3", ".wav", ".flac", ".ogg", ".opus")
 
 
 def _has_tables(folder: Path) -> bool:
@@ -42,7 +42,7 @@ def _language_folder(folder: Path) -> Path:
 
 def _audio_path(audio_dir: Path, cell: str) -> str:
     # The first releases list their clips without the extension.
-    return os.path.join(audio_dir, cell if cell.lower().endswith(_AUDIO_SUFFIXES) else f"{cell}.mp3")
+    return os.path.join(audio_dir, cell if cell.lower().endswith(AUDIO_SUFFIXES) else f"{cell}.mp3")
 
 
 def _utterances(table: Path, rows: Sequence[Row], audio_dir: Path, language: str, screen: Screen) -> list[Utterance]:

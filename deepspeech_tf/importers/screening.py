@@ -4,19 +4,18 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from deepspeech_tf import console, text
 from deepspeech_tf.alphabet import read_alphabet
-from deepspeech_tf.audio import features, reading
+from deepspeech_tf.audio import features
 from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.importing import ImportOptions
-from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.check import frames_needed
+from deepspeech_tf.manifests.probe import Fault, probe_clips
+from deepspeech_tf.manifests.sample import Sample
 
 _FEATURES = FeatureOptions()
-_CLIPS_PER_THREAD = 32
 _AUDIO_REASONS = {
     "missing": "audio file is missing",
     "empty": "audio is empty",
@@ -50,25 +49,6 @@ def character_clips(utterances: Iterable[Utterance]) -> Counter[str]:
 
 def _described(characters: Iterable[str]) -> str:
     return ", ".join(map(text.describe, list(dict.fromkeys(characters))[:5]))
-
-
-def _measure(utterance: Utterance) -> int | reading.AudioError:
-    """The clip's length in samples. All of it is decoded, since a header does not show damage."""
-    try:
-        return len(reading.read_audio(utterance.audio_path, _FEATURES.audio_sample_rate).samples)
-    except reading.AudioError as error:
-        return error
-
-
-def _measure_all(utterances: Sequence[Utterance]) -> Iterator[int | reading.AudioError]:
-    # Threads suffice: decoding and resampling release the interpreter's lock.
-    threads = usable_cores()
-    step = threads * _CLIPS_PER_THREAD
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(utterances), step):
-            with console.native_noise_hidden():  # the MP3 decoder's remarks name no file
-                lengths = list(pool.map(_measure, utterances[start : start + step]))
-            yield from lengths
 
 
 class Screen:
@@ -120,16 +100,17 @@ class Screen:
                 yield each
 
     def _audible(self, utterances: Sequence[Utterance]) -> Iterator[Utterance]:
-        lengths = console.progress(_measure_all(utterances), "Checking audio", len(utterances))
-        for each, length in zip(utterances, lengths, strict=True):
-            if isinstance(length, reading.AudioError):
-                self.leave_out(each, _AUDIO_REASONS[length.kind], length.cause)
+        probes = probe_clips((Sample(each.audio_path, "", "", 0) for each in utterances), _FEATURES.audio_sample_rate)
+        shown = console.progress(probes, "Checking audio", len(utterances))
+        for each, (_, probe) in zip(utterances, shown, strict=True):
+            if isinstance(probe, Fault):
+                self.leave_out(each, _AUDIO_REASONS[probe.kind], probe.cause)
                 continue
-            duration_s = length / _FEATURES.audio_sample_rate
+            duration_s = probe.num_samples / _FEATURES.audio_sample_rate
             labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
             # CTC puts a blank between the two halves of a doubled letter.
             needed = frames_needed(labels)
-            frames = features.count_frames(length, _FEATURES)
+            frames = features.count_frames(probe.num_samples, _FEATURES)
             if duration_s > self.max_duration_s:
                 self.leave_out(each, _AUDIO_REASONS["too long"], f"{duration_s:.1f} s")
             elif frames < needed:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from deepspeech_tf import files, text
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.csv import HEADER_SEARCH_LINES, column_name
 
-_HEADER_SEARCH_LINES = 20
 _MOST_LINES_IN_A_ROW = 10
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
@@ -33,11 +33,11 @@ def _cells(line: str) -> list[str]:
 
 
 def _names(line: str) -> list[str]:
-    return [re.sub("[ -]", "_", text.clean(cell).lower()) for cell in _cells(text.remove_invisible(line))]
+    return [column_name(cell) for cell in _cells(text.remove_invisible(line))]
 
 
 def _header(path: Path, lines: Sequence[str]) -> tuple[int, list[str]]:
-    for index, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
+    for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
         names = _names(line)
         if "path" in names and "sentence" in names:
             if twice := [name for name in Row._fields if names.count(name) > 1]:

@@ -52,7 +52,7 @@ class Transcriber:
         self.can_stream = can_stream(spec)
         self._new_utterance = utterance_maker(model, spec, decoder, device)
         self._split_at_pauses = split_at_pauses
-        self._said: set[str] = set()
+        self._said: set[object] = set()
 
     def stream(self, sample_rate: int | None = None) -> "Stream":
         """For audio that arrives in chunks at `sample_rate`, by default the model's own."""
@@ -83,8 +83,8 @@ class Transcriber:
         return Stream(self._new_utterance, rate, self.sample_rate, self._split_at_pauses, on_cut)
 
     def _warn_once(self, message: str, *values: object) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if (message, values) not in self._said:
+            self._said.add((message, values))
             log.warning(message, *values)
 
 

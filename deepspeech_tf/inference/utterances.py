@@ -13,6 +13,8 @@ from deepspeech_tf.audio.features import CONTEXT_FRAMES
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.decoding.base import Decoder
+from deepspeech_tf.devices.memory import out_of_memory_explained
+from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.transcript import Word, timed_words
 from deepspeech_tf.inputs import batching
 
@@ -35,6 +37,14 @@ class Utterance(ABC):
 
     @abstractmethod
     def _decode_rest(self) -> None: ...
+
+    def _decode(self, logits: np.ndarray) -> None:
+        if not np.isfinite(logits).all():
+            raise UserError(
+                "The model's outputs are not numbers. Use --precision float32, or else an earlier checkpoint, "
+                "from before its weights diverged."
+            )
+        self._search.feed(logits)
 
     def overflow(self) -> np.ndarray | None:
         """If it has grown too long to hold, it ends at a pause, and gives back the audio after that."""
@@ -79,7 +89,7 @@ class _Streamed(Utterance):
         if ready > 0:
             windows = sliding_window_view(self._frames.ravel(), (2 * CONTEXT_FRAMES + 1) * size)[::size]
             logits, *self._state = self._network(windows[:, None], *self._state)
-            self._search.feed(logits.numpy()[:, 0])
+            self._decode(logits.numpy()[:, 0])
             self._frames = self._frames[ready:]
 
 
@@ -107,7 +117,7 @@ class _Whole(Utterance):
             # Padded as a batch is, since cuDNN tries out its kernels anew for each shape.
             padded = np.pad(frames, [(0, batching.padded_frames(length) - length), (0, 0)])
             logits = self._network(padded[None], np.array([length], np.int32))
-            self._search.feed(logits.numpy()[: self._spec.output_frames(length), 0])
+            self._decode(logits.numpy()[: self._spec.output_frames(length), 0])
 
 
 def utterance_maker(model: keras.Model, spec: ModelSpec, decoder: Decoder, device: str) -> Callable[[int], Utterance]:
@@ -122,7 +132,7 @@ def utterance_maker(model: keras.Model, spec: ModelSpec, decoder: Decoder, devic
     traced = tf.function(lambda *inputs: run(*inputs), input_signature=signature, autograph=False)
 
     def network(*inputs: Any) -> Any:
-        with tf.device(device):
+        with tf.device(device), out_of_memory_explained(advice="while transcribing. Try --device cpu"):
             return traced(*inputs)
 
     return functools.partial(kind, spec, network, decoder)

@@ -237,7 +237,7 @@ class Pipeline:
         matrices, computed = [], []
         for index, row in zip(indices, rows, strict=True):
             matrix = None if row.chain.needs_audio else next(stored, None)
-            if matrix is None or len(matrix) < row.fewest_frames:
+            if matrix is None or self._is_stale(matrix, row):
                 samples = self._samples(row)
                 matrix, frames = row.chain.extract(samples), features.count_frames(len(samples), options)
                 if not row.chain.needs_audio:
@@ -256,6 +256,11 @@ class Pipeline:
             *_padded(matrices, padded_frames(max(map(len, matrices)))),
             *_padded(transcripts, max(map(len, transcripts))),
         )
+
+    def _is_stale(self, matrix: np.ndarray, row: _Row) -> bool:
+        """Stored features may have been trimmed for a shorter transcript, or made by an earlier release's reader."""
+        as_checked = row.factor == 1 and not self._trim
+        return len(matrix) != row.checked_frames if as_checked else len(matrix) < row.fewest_frames
 
     def _samples(self, row: _Row) -> np.ndarray:
         options, sample = self.spec.features, row.sample

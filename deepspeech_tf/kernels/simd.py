@@ -12,12 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+
+from deepspeech_tf import compiling
 
 _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 _MACHINE = platform.machine().lower()
@@ -29,7 +30,6 @@ TILE_ROWS = 8 if LANES == 16 else 6  # and the rows whose sums then fit in regis
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _FLOATS, _WORDS, _HALVES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _I32, _I16))
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _VERSION = f"{zlib.crc32(Path(__file__).read_bytes()):x}"
 
 
@@ -37,15 +37,12 @@ def compiled(function: Callable[..., Any]) -> Any:
     """A kernel: compiled on first use, kept on disk, and run without the GIL. It cannot allocate."""
     # Numba renews what it keeps only when the function's own file changes. This makes it follow this file too.
     function.__qualname__ += f"_{_VERSION}"
-    try:
-        return numba.njit(function, cache=True, nogil=True, **_OPTIONS)
-    except RuntimeError:  # there is no folder to keep it in, so each run compiles
-        return numba.njit(function, nogil=True, **_OPTIONS)
+    return compiling.compiled(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A part of a kernel, in the kernel's own file. It may take and return vectors."""
-    return register_jitable(forceinline=True, **_OPTIONS)(function)
+    return register_jitable(forceinline=True, **compiling.OPTIONS)(function)
 
 
 class _VectorType(types.Type):

@@ -14,14 +14,14 @@ from deepspeech_tf.lm.estimate import estimate
 from deepspeech_tf.lm.lines import first_bytes
 from deepspeech_tf.lm.load import arpa_for
 from deepspeech_tf.lm.ngrams import NgramModel
-from deepspeech_tf.lm.scorer import write_scorer
+from deepspeech_tf.lm.scorer import is_bare_kenlm, write_scorer
 
 
 def _check_output(path: str) -> None:
     if not path:
         raise UserError("Say where to write the scorer, as in --output my.scorer.")
     files.require_writable(path, "output", folder=False)
-    if os.path.isfile(path) and first_bytes(path, len(kenlm.MAGIC)) not in (b"", kenlm.MAGIC):
+    if os.path.isfile(path) and (first_bytes(path, len(kenlm.MAGIC)) not in (b"", kenlm.MAGIC) or is_bare_kenlm(path)):
         raise UserError(f"--output {path} exists and is not a scorer. Choose another name, or delete it first.")
 
 

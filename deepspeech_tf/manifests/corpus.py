@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from deepspeech_tf.manifests.read import iterate_manifest
 from deepspeech_tf.manifests.sample import Sample
 
 ROLES = ("train", "dev", "metrics", "test")
+_ROWS_TRIED_FOR_GARBLING = 1000
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,24 @@ def read_listings(options: DataOptions, normalize_text: bool) -> list[Listing]:
 
 def _read_into(index: SampleIndex, path: str, normalize_text: bool) -> None:
     before, samples = len(index), iterate_manifest(path)
+    first = list(itertools.islice(samples, _ROWS_TRIED_FOR_GARBLING))
+    _refuse_garbled(first)
+    samples = itertools.chain(first, samples)
     if normalize_text:
         samples = (dataclasses.replace(each, transcript=text.normalize(each.transcript)) for each in samples)
     index.extend(samples)
     if len(index) == before:
         raise UserError(f"{path} lists no clips. Add rows below its header, or leave the file out.")
+
+
+def _refuse_garbled(samples: Sequence[Sample]) -> None:
+    if code_page := text.garbling_code_page(each.transcript for each in samples):
+        example = next(each for each in samples if not each.transcript.isascii())
+        raise UserError(
+            f"{example.place}: the transcripts are garbled, as in {example.transcript[:40]!r}. A program opened UTF-8 "
+            f"text as {code_page} and saved it so. Go back to the original file. In Excel, open it with Data > From "
+            "Text/CSV, and choose UTF-8."
+        )
 
 
 def transcripts(listings: Sequence[Listing]) -> Iterator[str]:

@@ -19,17 +19,18 @@ from deepspeech_tf.manifests.sample import Sample
 HEADER = ("wav_filename", "wav_filesize", "transcript")
 HEADER_SEARCH_LINES = 20
 _MAX_FAULTS_SHOWN = 10
-_AUDIO_PATH_CELL = re.compile(r"\.(wav|flac|mp3|ogg|opus)\s*([,;\t|]|$)", re.IGNORECASE)
-_SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#N/A", "#ERROR!"}
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+_AUDIO_PATH_CELL = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([,;\t|]|$)", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#[¿¡]?[\w/]+[?!]|#N/A|Err:\d{3}")  # Excel translates them
 
 
-def _column_name(cell: str) -> str:
+def column_name(cell: str) -> str:
     return re.sub("[ -]", "_", text.clean(cell).lower())
 
 
 def _column_names(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return [*map(_column_name, cells)]
+    return [*map(column_name, cells)]
 
 
 def _find_header(path: str, lines: Iterator[str], labelled: bool) -> tuple[int, str, list[str]]:
@@ -125,17 +126,27 @@ class _Table:
                 'a " is never closed, so the rows after it are read as part of this one. '
                 'Remove it, or quote the cell and double it ("").',
             )
-        elif transcript in _SPREADSHEET_ERRORS:
+        elif _SPREADSHEET_ERROR.fullmatch(transcript) and not transcript.islower():
             self.fault(line, f"a spreadsheet took the transcript for a formula, and left {transcript}. Type it again.")
         elif text.remove_invisible(audio).lower() == "wav_filename":
-            if self._text_column < self._width and _column_name(transcript) != "transcript":
+            if self._text_column < self._width and column_name(transcript) != "transcript":
                 self.fault(line, "a second header has its columns in another order. Pass the two files apart.")
             log.info("%s, line %d: passing over a second header.", self._path, line)
+        elif self._is_fragment(row, audio, transcript):
+            fix = "If a line break split a transcript, join the two lines, or put the cell in double quotes."
+            self.fault(line, f"{self._delimiter.join(row)[:60]!r} names no audio file. {fix} Else delete the line.")
         elif audio or transcript:
             self._lengths[len(row)] += 1
             self._first_line.setdefault(len(row), line)
             return Sample(audio and _locate(self._folder, audio), text.clean(transcript), self._path, line)
         return None
+
+    def _is_fragment(self, row: list[str], audio: str, transcript: str) -> bool:
+        """Skipping the rest of a broken transcript would leave its other part to be trained on."""
+        if self._text_column == self._width or not (audio or transcript):
+            return False
+        incomplete = len(row) <= max(self._audio_column, self._text_column) or not transcript
+        return incomplete and not _AUDIO_PATH_CELL.search(audio) and not os.path.isfile(_locate(self._folder, audio))
 
     def _swallowed_rows(self, cell: str) -> bool:
         for line in cell.splitlines()[1:]:
@@ -147,10 +158,16 @@ class _Table:
     def finish(self) -> None:
         # Where an empty column follows the transcript, an unquoted delimiter shows only as a longer row.
         if self._text_column < self._width - 1 and self._lengths:
-            usual = max(self._header_cells, min(statistics.multimode(self._lengths.elements())))
+            usual = min(statistics.multimode(self._lengths.elements()))
             for length, line in self._first_line.items():
-                if length > usual:
+                if length > max(usual, self._header_cells):
                     self._too_many_cells(line, length)
+                elif length > usual > self._text_column:
+                    log.warning(
+                        "%s, line %d has %d cells, and most rows have %d. If its transcript holds %r, put it in "
+                        "double quotes, or only its first part is used.",
+                        *(self._path, line, length, usual, self._delimiter),
+                    )
         if self._faults:
             more = self._num_faults - len(self._faults)
             raise UserError("\n".join(self._faults + [f"... and {more:,} more."] * (more > 0)))

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from deepspeech_tf import files
+from deepspeech_tf import console, files
 from deepspeech_tf.audio.reading import AudioError
 from deepspeech_tf.machine import usable_cores
 from deepspeech_tf.manifests.cache import ClipCache
 from deepspeech_tf.manifests.sample import Sample
 
 _CHUNK = 256  # clips in flight, which bounds the memory
+_READER = 2  # raise it when a change to `audio/` refuses more files, or reads any differently
 _RECORD = struct.Struct("<qii")
 
 
@@ -48,7 +49,8 @@ def _probe(sample: Sample, rate: int) -> Probe | Fault:
 
 
 def open_cache(rate: int) -> ClipCache:
-    return ClipCache(files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / "clips.sqlite", str(rate))
+    path = files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / "clips.sqlite"
+    return ClipCache(path, f"{rate} reader={_READER}")
 
 
 def probe_clips(samples: Iterable[Sample], rate: int) -> Iterator[tuple[Sample, Probe | Fault]]:
@@ -58,7 +60,10 @@ def probe_clips(samples: Iterable[Sample], rate: int) -> Iterator[tuple[Sample, 
         while chunk := list(itertools.islice(rest, _CHUNK)):
             known = [*map(Probe.unpacked, cache.get_many(chunk))]
             new = [sample for sample, probe in zip(chunk, known, strict=True) if probe is None]
-            probed, sound = pool.map(lambda sample: _probe(sample, rate), new), []
+            # The MP3 decoder's remarks name no file.
+            with console.native_noise_hidden() if new else contextlib.nullcontext():
+                probed = iter(list(pool.map(lambda sample: _probe(sample, rate), new)))
+            sound = []
             for sample, probe in zip(chunk, known, strict=True):
                 result = probe or next(probed)
                 if probe is None and isinstance(result, Probe):

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from deepspeech_tf import stalls, text
 from deepspeech_tf.audio import reading
+from deepspeech_tf.audio.reading import OPUS_RATES
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.manifests import ogg
 from deepspeech_tf.manifests.sample import Sample
@@ -21,7 +22,6 @@ MAGIC = b"SAMPLEDB"
 RAW_OPUS = "application/vnd.mozilla.opus"
 _OPUS_HEADER = struct.Struct(">IIBB")  # bytes of PCM, rate, channels, bytes a sample
 _OPUS_PACKET_MS = 60
-_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _MAX_TEXT_BYTES = 1 << 20
 _MAX_AUDIO_BYTES = 1 << 28  # the longest clip fits, as 32-bit stereo at 48 kHz
 
@@ -64,7 +64,7 @@ def _as_ogg(content: bytes, name: str) -> bytes:
     if len(content) < _OPUS_HEADER.size:
         raise reading.AudioError(name, "broken", "its Opus header is cut short")
     pcm_bytes, rate, channels, width = _OPUS_HEADER.unpack_from(content)
-    if rate not in _OPUS_RATES or channels not in (1, 2) or width != 2:
+    if rate not in OPUS_RATES or channels not in (1, 2) or width != 2:
         cause = f"its Opus header gives {rate} Hz, {channels} channels and {8 * width} bits"
         raise reading.AudioError(name, "broken", cause)
     num_samples = pcm_bytes // (channels * width)

@@ -30,8 +30,11 @@ from deepspeech_tf.errors import Interrupted  # noqa: E402
 
 def interface():
     """A sorted list of promises, each a line of text."""
+    from deepspeech_tf.doctor.finding import Finding
+    from deepspeech_tf.doctor.probes.all_reduce import AllReduce
+    from deepspeech_tf.doctor.probes.trials import Trial
     from deepspeech_tf.inference.transcription import Stream, Transcriber
-    from deepspeech_tf.speed.figures import Figures, GpuFigures
+    from deepspeech_tf.speed.figures import Figures, GpuFigures, Projection
 
     promises = set()
     for name in main.COMMANDS:
@@ -42,8 +45,10 @@ def interface():
             promises.add(f"flag {name} --{flag}: {option.kind.__name__}")
             promises |= {f"flag {name} --{flag} {choice}" for choice in option.choices}
     methods = (Transcriber.transcribe, Transcriber.stream, Stream.feed, Stream.partial, Stream.finish)
-    for each in (*(getattr(api, name) for name in api.__all__), *methods, Figures, GpuFigures):
-        label = f"{'speed JSON' if each in (Figures, GpuFigures) else 'api'} {each.__qualname__}"
+    printed = dict.fromkeys((Figures, GpuFigures, Projection), "speed JSON")
+    printed |= dict.fromkeys((Finding, Trial, AllReduce), "doctor JSON")
+    for each in (*(getattr(api, name) for name in api.__all__), *methods, *printed):
+        label = f"{printed.get(each, 'api')} {each.__qualname__}"
         promises.add(label)
         if inspect.isfunction(each):
             for place, parameter in enumerate(inspect.signature(each).parameters.values()):
