@@ -167,7 +167,7 @@ def test_a_packaged_arpa_file_decodes_as_the_file_itself(cli, tmp_path):
     assert result.code == 0
     assert "No effect with --arpa" in result.err
     logits = spoken(" ".join(random_sentences(3)), margin=5, noise=1.5)
-    assert searched(decoder_for(output), logits) == searched(decoder_for(arpa), logits)
+    assert searched(decoder_for(output), logits) == searched(decoder_for(arpa, lm_alpha=0.5, lm_beta=1), logits)
 
 
 def test_an_accent_may_be_a_label_of_its_own(tmp_path):

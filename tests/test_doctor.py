@@ -168,9 +168,10 @@ def test_real_tensorflow_lists_and_skips_the_cards_that_the_rules_expect(machine
     result = run_script("doctor", "--json", "--notrials", "--timeout", 60)
     parsed = json.loads(result.out)
     seen = {row["link"]: row["seen"] for row in parsed["chain"]}
-    assert (result.code, parsed["verdict"]) == (2, "gpu-unusable")
+    assert (result.code, parsed["verdict"]) == (0, "gpu")
     assert seen["Devices"] == "CPU:0, GPU:0 (GeForce RTX 3060), GPU:1 (GTX 980 Ti)"
-    assert [finding["id"] for finding in parsed["findings"]][:2] == ["card-too-old", "small-card-skipped"]
+    causes = {finding["id"]: finding["cause"] for finding in parsed["findings"]}
+    assert "T400" in causes["small-card-skipped"] and causes["card-too-old"].endswith("It is left out.")
     assert seen["TensorFlow"].startswith("2.22.")
     assert ("works" if importlib.util.find_spec("tensorflow_io") else "not installed") in seen["tensorflow-io"]
 

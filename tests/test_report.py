@@ -130,7 +130,7 @@ def test_a_run_killed_while_writing_its_second_epoch(cli, tmp_path):
         file.write('{"event": "epo')
     assert "line 3 is cut short" in cli("report", tmp_path).err
     page = Page(tmp_path / "report.html")
-    for words in ("Unfinished", "1 of 3", "train, epoch 1: 90", "--dev_files adds", "--test_files adds"):
+    for words in ("Unfinished", "1 of 3", "train, epoch 1: 90", "--dev_files adds", "train with --test_files"):
         assert words in page.text
 
 

@@ -226,7 +226,8 @@ def test_a_long_recording_is_cut_at_its_pauses_for_a_model_that_cannot_stream(tm
     parts = np.split(audio, [40 * 16000 + 3200, 95 * 16000 + 3200])
     assert whole.text == " ".join(text_of(model, part) for part in parts)
     assert 124.5 < whole.words[-1].end_s <= whole.duration_s == 125
-    assert capsys.readouterr().err.count("is cut at its quietest moments") == 1
+    said = capsys.readouterr().err
+    assert (said.count("long.wav is long"), said.count("The stream is long")) == (1, 1)
 
 
 def test_a_model_that_cannot_stream_holds_only_a_part_of_a_long_file(tmp_path, monkeypatch):

@@ -88,10 +88,7 @@ def read_listings(options: DataOptions, normalize_text: bool) -> list[Listing]:
 
 
 def _read_into(index: SampleIndex, path: str, normalize_text: bool) -> None:
-    before, samples = len(index), iterate_manifest(path)
-    first = list(itertools.islice(samples, _ROWS_TRIED_FOR_GARBLING))
-    _refuse_garbled(first)
-    samples = itertools.chain(first, samples)
+    before, samples = len(index), _unless_garbled(iterate_manifest(path))
     if normalize_text:
         samples = (dataclasses.replace(each, transcript=text.normalize(each.transcript)) for each in samples)
     index.extend(samples)
@@ -99,14 +96,16 @@ def _read_into(index: SampleIndex, path: str, normalize_text: bool) -> None:
         raise UserError(f"{path} lists no clips. Add rows below its header, or leave the file out.")
 
 
-def _refuse_garbled(samples: Sequence[Sample]) -> None:
-    if code_page := text.garbling_code_page(each.transcript for each in samples):
-        example = next(each for each in samples if not each.transcript.isascii())
+def _unless_garbled(samples: Iterator[Sample]) -> Iterator[Sample]:
+    first = list(itertools.islice(samples, _ROWS_TRIED_FOR_GARBLING))
+    if code_page := text.garbling_code_page(each.transcript for each in first):
+        example = next(each for each in first if not each.transcript.isascii())
         raise UserError(
             f"{example.place}: the transcripts are garbled, as in {example.transcript[:40]!r}. A program opened UTF-8 "
             f"text as {code_page} and saved it so. Go back to the original file. In Excel, open it with Data > From "
             "Text/CSV, and choose UTF-8."
         )
+    return itertools.chain(iter(first), samples)  # a list's iterator lets go of it when done
 
 
 def transcripts(listings: Sequence[Listing]) -> Iterator[str]:
