@@ -27,11 +27,11 @@ def test_an_index_and_a_selection_of_it_act_as_a_list(samples, part):
 
 def test_rows_take_little_more_memory_than_their_file(tmp_path):
     path = tmp_path / "set.csv"
-    rows = (f"clips/common_voice_en_{row}.mp3,{'a sentence ' * 5}{row}\n" for row in range(5000))
+    rows = (f"clips/common_voice_en_{row}.mp3,{'a sentence ' * 5}{row}\n" for row in range(20000))
     path.write_text("wav_filename,transcript\n" + "".join(rows))
     tracemalloc.start()
     (listing,) = read_listings(DataOptions(train_files=(str(path),)), normalize_text=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(listing.samples) == 5000
+    assert len(listing.samples) == 20000
     assert peak < 1.7 * path.stat().st_size
