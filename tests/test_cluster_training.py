@@ -73,7 +73,7 @@ def test_two_workers_in_step_resume_a_run_and_end_as_one_process_does(cli, start
         *(*data, "--n_hidden", 16, "--dropout_rate", 0, "--gradient_clip_norm", 5, "--epsilon", 1e-4),
         *("--test_files", tmp_path / "dev.csv", "--speed_factors", "0.9,1", "--freeze_source_layers", 1),
         *("--freeze_epochs", 2, "--load_checkpoint_dir", tmp_path / "source"),
-        *("--reduce_lr_on_plateau", "--plateau_epochs", 1, "--es_min_delta", 1000),
+        *("--reduce_lr_on_plateau", "--plateau_epochs", 1, "--es_min_delta", 1000, "--optimizer", "muon"),
     )
     assert cli("train", *data, "--n_hidden", 16, "--epochs", 0, "--checkpoint_dir", tmp_path / "source").code == 0
     for folder, epochs in (("run", 1), ("alone", 1), ("alone", 2)):
@@ -110,7 +110,7 @@ def test_local_workers_keep_to_loopback_name_a_frozen_one_and_resume(cli, start,
     flags = (*data, *TINY_QUARTZNET, "--train_batch_size", 2, "--checkpoint_dir", run)
     command = script("train", *flags, "--local_workers", 2, "--precision", "float16", "--epochs", 1000)
 
-    job = start([*command, "--worker_timeout", 10])
+    job = start([*command, "--worker_timeout", 22])  # longer than TensorFlow would wait by itself
     job.until_it_says("Epoch 1/1000:")
     for pid in job.children.values():
         assert listening_hosts(pid) and set(listening_hosts(pid)) <= LOOPBACK

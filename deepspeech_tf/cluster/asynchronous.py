@@ -23,7 +23,7 @@ from deepspeech_tf.cluster import loopback
 from deepspeech_tf.cluster.link import Link
 from deepspeech_tf.cluster.member import Member
 from deepspeech_tf.cluster.servers import Servers
-from deepspeech_tf.cluster.steps import summed, unpacked
+from deepspeech_tf.cluster.steps import summed
 from deepspeech_tf.cluster.topology import Task, Topology
 from deepspeech_tf.cluster.watchdog import COMPUTING, CONNECTING, EXCHANGING, READING
 from deepspeech_tf.config.load import Config
@@ -40,6 +40,7 @@ from deepspeech_tf.training import feed
 from deepspeech_tf.training.crew import Reading
 from deepspeech_tf.training.feed import Layout
 from deepspeech_tf.training.gauges import Work
+from deepspeech_tf.training.packing import unpacked
 from deepspeech_tf.training.step import StepResult
 
 _DEALT_AHEAD = 2  # updates that a worker reads while it computes

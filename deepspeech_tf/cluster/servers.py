@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.cluster.steps import packed, unpacked
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.training.optimizers import build_optimizer
+from deepspeech_tf.training.packing import packed, unpacked
 from deepspeech_tf.training.step import TrainStep, move_averages
 
 _CHIEF = "/job:chief/replica:0/task:0/device:CPU:0"

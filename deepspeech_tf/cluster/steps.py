@@ -7,17 +7,8 @@ from typing import Any
 from deepspeech_tf.backend import tf
 from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.inputs.pipeline import batch_spec
+from deepspeech_tf.training.packing import packed, unpacked
 from deepspeech_tf.training.step import Pass, Share, StepResult, Sums, TrainStep
-
-
-def packed(tensors: Sequence[Any]) -> tf.Tensor:
-    """As one vector: a message for each weight would cost more than the bytes in it."""
-    return tf.concat([tf.reshape(each, [-1]) for each in tensors], axis=0)
-
-
-def unpacked(vector: tf.Tensor, shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
-    parts = tf.split(vector, [shape.num_elements() for shape in shapes])
-    return [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def summed(vector: tf.Tensor) -> tf.Tensor:

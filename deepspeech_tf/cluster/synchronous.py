@@ -13,6 +13,7 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.cluster import loopback
 from deepspeech_tf.cluster.member import Member
 from deepspeech_tf.cluster.steps import summed
+from deepspeech_tf.cluster.topology import Task
 from deepspeech_tf.cluster.watchdog import COMPUTING, CONNECTING, EXCHANGING, READING
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import native_noise_hidden
@@ -29,6 +30,15 @@ from deepspeech_tf.training.gauges import Work
 from deepspeech_tf.training.step import StepResult
 
 _BROADCAST_SIZE = 2**20  # a collective keeps the shape that it was first given
+_DAY_MS = 24 * 3600 * 1000
+
+
+def _leave_heartbeats_to_the_link(chief: Task) -> None:
+    """TensorFlow would end the run after 10 s of silence, whatever --worker_timeout says. It has no public setting."""
+    from tensorflow.python.eager import context
+
+    leader = f"/job:{chief.job}/replica:0/task:{chief.index}"
+    context.context().configure_coordination_service("standalone", leader, heartbeat_timeout_in_ms=_DAY_MS)
 
 
 class InStep(Member):
@@ -56,6 +66,7 @@ class InStep(Member):
             rpc_layer="grpc",
         )
         options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if cards else kinds.RING)
+        _leave_heartbeats_to_the_link(self.topology.chief)
         with loopback.confined(self.topology), native_noise_hidden():
             return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.training import OptimizerOptions
+from deepspeech_tf.kernels import native
+from deepspeech_tf.training.packing import packed, unpacked
 
 # Muon's quintic, from Keller Jordan's description of it. A fifth step would cost a quarter more.
 _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 4
@@ -123,39 +125,66 @@ class Muon(Adam):
 
     def __init__(self, weights: Mapping[str, Any], options: OptimizerOptions, dtype: str) -> None:
         self._dtype = dtype
-        self._by_shape: dict[tuple[int, int], list[str]] = {}  # matrices of one shape are done together
         output = _layer(list(weights)[-1])
-        for name, weight in weights.items():
-            if name.endswith(("/kernel", "/recurrent_kernel")) and _layer(name) != output:
-                shape = (math.prod(weight.shape[:-1]), weight.shape[-1])
-                self._by_shape.setdefault(shape, []).append(name)
-        self._kernels = {name for names in self._by_shape.values() for name in names}
+        self._matrices = {
+            name: (math.prod(weight.shape[:-1]), weight.shape[-1])
+            for name, weight in weights.items()
+            if name.endswith(("/kernel", "/recurrent_kernel")) and _layer(name) != output
+        }
         super().__init__(weights, options)
 
     def _slots(self, name: str) -> dict[str, Any]:
-        return {"velocity": self.weights[name].shape} if name in self._kernels else super()._slots(name)
+        return {"velocity": self.weights[name].shape} if name in self._matrices else super()._slots(name)
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, go: tf.Tensor) -> None:
         super().apply(gradients, rate, go)
         named = dict(zip(self.weights, gradients, strict=True))
         rate, beta = tf.where(go, rate, 0.0), tf.where(go, self.options.beta1, 1.0)
-        for shape, names in self._by_shape.items():
-            ahead = []  # Nesterov's momentum
-            for name in names:
-                velocity = beta * self.state[f"{name}/velocity"] + named[name]
-                tf.raw_ops.AssignVariableOp(resource=self.state[f"{name}/velocity"].handle, value=velocity)
-                ahead.append(tf.reshape(beta * velocity + named[name], shape))
-            size = rate * _ADAM_STEP_SIZE * math.sqrt(max(shape))
-            for name, step in zip(names, tf.unstack(orthogonalized(tf.stack(ahead), self._dtype)), strict=True):
-                weight = self.weights[name]
-                self._decay(weight, rate)
-                tf.raw_ops.ResourceApplyGradientDescent(
-                    var=weight.handle, alpha=size, delta=tf.reshape(step, weight.shape)
-                )
+        ahead = {}  # Nesterov's momentum
+        for name, shape in self._matrices.items():
+            velocity = beta * self.state[f"{name}/velocity"] + named[name]
+            tf.raw_ops.AssignVariableOp(resource=self.state[f"{name}/velocity"].handle, value=velocity)
+            ahead[name] = tf.reshape(beta * velocity + named[name], shape)
+        for name, step in self._steps(ahead).items():
+            weight, size = self.weights[name], rate * _ADAM_STEP_SIZE * math.sqrt(max(self._matrices[name]))
+            self._decay(weight, rate)
+            delta = tf.reshape(tf.cast(step, tf.float32), weight.shape)
+            tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=size, delta=delta)
+
+    def _steps(self, matrices: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """On a CPU these are a third of a small network's step, so replicas there share them out."""
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync == 1 or native.has_gpu() or not matrices:
+            return self._orthogonalized(matrices)
+        me = int(tf.get_static_value(context.replica_id_in_sync_group))
+        owners = _owners(self._matrices, context.num_replicas_in_sync)
+        own = self._orthogonalized({name: each for name, each in matrices.items() if owners[name] == me})
+        parts = [own[name] if name in own else tf.zeros(each.shape, self._dtype) for name, each in matrices.items()]
+        everyones = context.all_reduce("SUM", packed(parts))
+        return dict(zip(matrices, unpacked(everyones, [part.shape for part in parts]), strict=True))
+
+    def _orthogonalized(self, matrices: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Matrices of one shape are done together."""
+        results: dict[str, tf.Tensor] = {}
+        for shape in dict.fromkeys(self._matrices[name] for name in matrices):
+            names = [name for name in matrices if self._matrices[name] == shape]
+            stacked = orthogonalized(tf.stack([matrices[name] for name in names]), self._dtype)
+            results.update(zip(names, tf.unstack(stacked), strict=True))
+        return results
 
     def _update(self, name: str, *rest: Any) -> None:
-        if name not in self._kernels:
+        if name not in self._matrices:
             super()._update(name, *rest)
+
+
+def _owners(shapes: Mapping[str, tuple[int, int]], replicas: int) -> dict[str, int]:
+    """The replica for each matrix: the costliest first, each to the one that has least to do."""
+    costs = {name: min(shape) ** 2 * (2 * max(shape) + min(shape)) for name, shape in shapes.items()}
+    loads, owners = [0] * replicas, {}
+    for name in sorted(costs, key=lambda name: -costs[name]):
+        owners[name] = loads.index(min(loads))
+        loads[owners[name]] += costs[name]
+    return owners
 
 
 def orthogonalized(matrices: tf.Tensor, dtype: str) -> tf.Tensor:
@@ -169,7 +198,7 @@ def orthogonalized(matrices: tf.Tensor, dtype: str) -> tf.Tensor:
         gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
         factor = tf.matmul(gram, c * gram + b * diagonal) + a * diagonal
         x = tf.matmul(x, factor) if tall else tf.matmul(factor, x)
-    return tf.cast(x, tf.float32)
+    return x
 
 
 def build_optimizer(weights: Mapping[str, Any], options: OptimizerOptions, precision: str = "float32") -> Optimizer:
