@@ -21,8 +21,9 @@ else:
 
 @contextlib.contextmanager
 def _quickly() -> Iterator[None]:
-    """Saves about two seconds of every command."""
-    collecting, unwanted = gc.isenabled(), {"scipy.signal"} - sys.modules.keys()  # optional to Keras, and unused here
+    """Saves two or three seconds of every command. A program that imports us keeps all of Keras's optional parts."""
+    optional = {"scipy.signal", "sklearn"} if "deepspeech_tf.cli.main" in sys.modules else set()
+    collecting, unwanted = gc.isenabled(), optional - sys.modules.keys()
     gc.disable()
     sys.modules.update(dict.fromkeys(unwanted))  # type: ignore[arg-type]
     try:
