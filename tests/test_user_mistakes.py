@@ -5,6 +5,7 @@ mistyped flag or a broken driver, are tested with that part.
 """
 
 import math
+import re
 import threading
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_a_batch_larger_than_the_set_still_trains_and_16_khz_raises_no_alarm(tra
     result = train([(wav(f"{name}.wav"), WORDS) for name in "abc"])
     (epoch,) = events(tmp_path / "run")
     assert (result.code, epoch["step"], epoch["clips"], epoch["train_loss"] > 0) == (0, 1, 3, True)
-    assert "Hz" not in result.err
+    assert not re.search(r"\bk?Hz", result.err)  # a processor's name may hold "GHz"
 
 
 def test_a_corpus_of_mixed_and_spoilt_clips_trains_on_the_sound_ones(train, tmp_path):
