@@ -1,4 +1,4 @@
-"""The processor and memory of this machine."""
+"""The processor and memory of this machine, and what a process that we start on it needs."""
 
 import contextlib
 import ctypes
@@ -42,6 +42,11 @@ def usable_cores() -> int:
     """The cores that this process may use, within its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, round(cpu_quota(_ROOT) or cores)))
+
+
+def python_path() -> str:
+    """PYTHONPATH for a new interpreter, so that it meets the same packages as this one, ours included."""
+    return os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).resolve().parents[1])])
 
 
 def _memory_limits() -> Iterator[tuple[int, Path]]:

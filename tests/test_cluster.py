@@ -205,6 +205,18 @@ def test_a_server_that_lacks_the_output_layer_keeps_the_same_state_for_its_weigh
     assert {name for shard in shards for name in shard.state} == {*weights, *whole.state}
 
 
+def test_a_model_too_large_for_its_servers_is_told_how_many_it_needs(monkeypatch):
+    from deepspeech_tf.backend import tf
+    from deepspeech_tf.cluster import servers
+    from deepspeech_tf.training.optimizers import build_optimizer
+
+    weights = {"output/kernel": tf.Variable(tf.ones([10, 10]))}  # with Adam's two moments, just over 1,200 bytes
+    step = SimpleNamespace(optimizer=build_optimizer(weights, Config.of().optimizer), averages={})
+    monkeypatch.setattr(servers, "_MOST_BYTES", 500)
+    with pytest.raises(UserError, match="Use --parameter_servers 3, or --strategy multi_worker"):
+        servers.Servers(tf.distribute.get_strategy(), weights, step, "float32")
+
+
 def busy(share):
     return [GpuSample(share, 1, 2, ())]
 

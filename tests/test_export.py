@@ -310,6 +310,15 @@ def test_command_needs_only_the_two_folders_and_prints_what_it_wrote(tmp_path, c
     assert "--export_dir" in cli("export", "--checkpoint_dir", tmp_path / "run").err
 
 
+def test_a_bytes_model_does_not_inherit_the_alphabet_of_the_saved_model_it_replaces(tmp_path):
+    folder = export(tmp_path, export_savedmodel=True, export_tflite=False)[0]
+    alphabet, notes = folder / "assets.extra" / "alphabet.txt", folder / "assets.extra" / "notes.txt"
+    assert alphabet.exists()
+    notes.write_text("mine")
+    export(tmp_path, UNUSUAL, export_savedmodel=True, export_tflite=False)
+    assert not alphabet.exists() and notes.read_text() == "mine"
+
+
 def test_saved_model_loads_without_this_package_or_a_warning(tmp_path):
     folder = export(tmp_path, export_savedmodel=True, export_tflite=False)[0]
     program = (

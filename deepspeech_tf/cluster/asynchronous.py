@@ -277,7 +277,7 @@ class Worker(Member):
 
     def _read(self, position: int, draws: Draws) -> None:
         def batch(part: np.ndarray) -> Batch:
-            indices = part if len(part) else np.array([clips.frames.argmin()])
+            indices = part if len(part) else feed.filler_batch(clips)
             return Batch(*self.setup.pipeline.load(clips, indices, draws))
 
         clips, layout = self._clips, self.setup.layout

@@ -24,7 +24,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO, options_by_name
 from deepspeech_tf.console import duration, log
 from deepspeech_tf.errors import Interrupted, UserError
-from deepspeech_tf.machine import usable_cores
+from deepspeech_tf.machine import python_path, usable_cores
 
 _VARIABLE = "DEEPSPEECH_TF_SUPERVISOR"  # its process id
 _POLL_S = 0.1
@@ -119,14 +119,13 @@ def _reserved_port(stack: contextlib.ExitStack) -> int:
 
 
 def _start(name: str, flags: list[str], variables: dict[str, str], stack: contextlib.ExitStack, quiet: bool) -> _Child:
-    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
     output = stack.enter_context(tempfile.TemporaryFile()) if quiet else None  # noqa: SIM115
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "deepspeech_tf", "train", *flags],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
-        env={**variables, "PYTHONPATH": os.pathsep.join(search_path)},
+        env={**variables, "PYTHONPATH": python_path()},
     )
     stack.callback(process.wait)
     stack.callback(process.kill)

@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from deepspeech_tf.machine import python_path
+
 PATIENCE_S = 10.0
 # A child that keeps working, as on a slow network disk, gets this many times the patience for one stage.
 BUSY_FACTOR = 12
@@ -53,8 +55,6 @@ def ask(
     on_wait: Callable[[str, float], None] | None = None,
 ) -> Answer:
     """Call `module.in_child(send, *arguments)` in a new interpreter. `on_wait` gets the stage and its age."""
-    # The same search path as ours, so that the child meets the packages that training would.
-    search_path = [*filter(None, sys.path), str(Path(__file__).resolve().parents[2])]
     facts: dict[str, Any] = {"stage": "starting"}
     with tempfile.TemporaryFile() as log_file:
         try:
@@ -63,7 +63,7 @@ def ask(
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log_file,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+                env={**os.environ, "PYTHONPATH": python_path()},
             )
         except OSError as error:
             return Answer(facts, Failure("starting", f"could not be created: {error}"), "")

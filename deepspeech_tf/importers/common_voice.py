@@ -10,9 +10,10 @@ from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.importers import output
 from deepspeech_tf.importers.screening import LeftOut, Screen, Utterance
-from deepspeech_tf.importers.split import SETS, SplitError, split
+from deepspeech_tf.importers.split import SplitError, split
 from deepspeech_tf.importers.tsv import Row, read_table
 from deepspeech_tf.manifests.csv import AUDIO_SUFFIXES
+from deepspeech_tf.manifests.split import SETS
 
 _VALIDATED = "validated"
 _TABLES = (*SETS, _VALIDATED)

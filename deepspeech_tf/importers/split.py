@@ -11,10 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from deepspeech_tf.console import count
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.manifests.split import HELD_OUT_SHARE, MOST_HELD_OUT, SETS
 
-SETS = ("train", "dev", "test")
-_DEFAULT_SHARE = 0.1
-_MOST_BY_DEFAULT = 5000
 # A held-out set's speakers may have this many times the clips that it aims for, since some are lost.
 _SPEAKER_ALLOWANCE = 1.5
 
@@ -54,7 +52,7 @@ def _anchors(speakers: Sequence[str], read_by: Mapping[str, Sequence[str]]) -> l
 
 def split(clips: Sequence[tuple[str, str]], holdout_clips: int = 0) -> list[str | None]:
     """Each (speaker, sentence) clip's set, or None where it would join two sets. No set is empty."""
-    target = holdout_clips or min(_MOST_BY_DEFAULT, max(1, round(len(clips) * _DEFAULT_SHARE)))
+    target = holdout_clips or min(MOST_HELD_OUT, max(1, round(len(clips) * HELD_OUT_SHARE)))
     allowance = target * _SPEAKER_ALLOWANCE
     readings = Counter(sentence for _, sentence in clips)
     said: dict[str, Counter[str]] = defaultdict(Counter)

@@ -13,9 +13,9 @@ from deepspeech_tf.manifests.check import SKIPPED_FILE
 from deepspeech_tf.manifests.csv import read_csv, write_csv
 from deepspeech_tf.manifests.sample import Sample
 
-_ROLES = ("train", "dev", "test")
-_HELD_OUT_SHARE = 0.1  # each for dev and test
-_MOST_HELD_OUT = 5000
+SETS = ("train", "dev", "test")
+HELD_OUT_SHARE = 0.1  # each for dev and test
+MOST_HELD_OUT = 5000
 
 
 def with_auto_split(options: DataOptions) -> DataOptions:
@@ -28,7 +28,7 @@ def with_auto_split(options: DataOptions) -> DataOptions:
             "Leave out either it, or --train_files, --dev_files and --test_files."
         )
     given = Path(options.auto_input_dataset)
-    paths = [(given if given.is_dir() else given.parent) / f"{role}.csv" for role in _ROLES]
+    paths = [(given if given.is_dir() else given.parent) / f"{role}.csv" for role in SETS]
     if given.is_dir() and all(path.exists() for path in paths):
         log.info("Using the train.csv, dev.csv and test.csv that are in %s.", given)
     else:
@@ -38,7 +38,7 @@ def with_auto_split(options: DataOptions) -> DataOptions:
 
 
 def _only_csv(folder: Path) -> Path:
-    ours = {SKIPPED_FILE, *(f"{role}.csv" for role in _ROLES)}
+    ours = {SKIPPED_FILE, *(f"{role}.csv" for role in SETS)}
     found = [path for path in folder.iterdir() if path.suffix.lower() == ".csv" and path.name not in ours]
     if len(found) != 1:
         raise UserError(f"--auto_input_dataset: {folder} holds {len(found)} CSVs to split. Name one CSV.")
@@ -74,8 +74,8 @@ def _split(source: Path, rows: list[tuple[str, str]]) -> list[list[tuple[str, st
     """By a hash of each clip's name: the same every time, and a clip listed twice stays in one set."""
     names = {path: os.fsencode(os.path.relpath(path, source.parent)) for path, _ in rows}
     clips = sorted(names, key=lambda path: hashlib.sha256(names[path]).digest())
-    if len(clips) < len(_ROLES):
+    if len(clips) < len(SETS):
         raise UserError(f"{source} has {len(clips)} clips, too few for three sets. Pass it as --train_files.")
-    size = min(math.ceil(len(clips) * _HELD_OUT_SHARE), _MOST_HELD_OUT)
+    size = min(math.ceil(len(clips) * HELD_OUT_SHARE), MOST_HELD_OUT)
     members = (set(clips[2 * size :]), set(clips[:size]), set(clips[size : 2 * size]))
     return [[row for row in rows if row[0] in chosen] for chosen in members]

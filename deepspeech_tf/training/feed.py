@@ -64,6 +64,11 @@ class Update(NamedTuple):
     clips: np.ndarray  # how many each local replica has
 
 
+def filler_batch(clips: ClipSet) -> np.ndarray:
+    """What a replica with no clips computes instead: the shortest one."""
+    return np.array([clips.frames.argmin()])
+
+
 def shared_out(frames: np.ndarray, batch: np.ndarray, layout: Layout) -> list[np.ndarray]:
     """Share number `pass * replicas + replica`. Some may be empty."""
     return batching.split(frames, batch, layout.passes * layout.replicas)
@@ -90,7 +95,7 @@ def updates(
     """Reads only the clips of this process's replicas, each straight to its device. Reading starts at once."""
     shares = [shared_out(clips.frames, batch, layout) for batch in plan]
     mine = [[each[replica :: layout.replicas] for each in shares] for replica in runtime.local_replicas]
-    filler = np.array([clips.frames.argmin()])
+    filler = filler_batch(clips)
     if draws:
         draws = draws._replace(clock_step=draws.clock_step / layout.passes)
     readers = [

@@ -12,6 +12,7 @@ from typing import Any
 
 from deepspeech_tf import runlog
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
+from deepspeech_tf.machine import python_path
 from deepspeech_tf.training.signals import StopRequests
 
 OPTIONS_FILE = "options.yaml"
@@ -37,9 +38,8 @@ def train(folder: Path, pause_after: int | None, watch: Callable[[Events, str], 
     `watch` is given the run's events and this process's output whenever there is more.
     """
     log_path = folder / LOG_FILE
-    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-m", f"{__package__}.child", "train", "--config", str(folder / OPTIONS_FILE)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "PYTHONIOENCODING": "utf-8"}
+    environment = {**os.environ, "PYTHONPATH": python_path(), "PYTHONIOENCODING": "utf-8"}
     with log_path.open("ab") as sink, log_path.open(encoding="utf-8", errors="replace") as source:
         source.read()
         output, events, paused = "", events_in(folder), False
