@@ -23,8 +23,9 @@ demo: .venv/.runtime  ## train on synthetic English, fine-tune on Russian, trans
 	$(BIN)/python bin/train.py --config data/ru/demo.yaml
 	$(BIN)/python bin/transcribe.py --checkpoint_dir demo/en data/en/audio/test-002.opus
 
+# In the order of their names. By their count of tests, the slowest files would come last and leave a core idle.
 test: .venv/.dev  ## run the tests
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev  ## ruff, mypy and the direction of imports
 	$(BIN)/ruff check .

@@ -9,10 +9,10 @@ import pytest
 
 from corpora import events, make_csv, stored
 from deepspeech_tf.checkpoints.store import CheckpointStore
-from helpers import run_script, script
+from helpers import script
 
 
-def test_run_stopped_by_each_signal_ends_exactly_as_an_unbroken_one(tmp_path):
+def test_run_stopped_by_each_signal_ends_exactly_as_an_unbroken_one(cli, tmp_path):
     flags = (
         *("--train_files", make_csv(tmp_path / "train.csv", 80), "--n_hidden", 16, "--epochs", 3),
         *("--dev_files", make_csv(tmp_path / "dev.csv", 4, start=80), "--checkpoint_secs", 1, "--device", "cpu"),
@@ -37,8 +37,8 @@ def test_run_stopped_by_each_signal_ends_exactly_as_an_unbroken_one(tmp_path):
         if number == signal.SIGINT:
             assert "The same command resumes" in rest
             assert 0 < stored(run).progress["tally"]["batches"] < 80
-    assert run_script("train", *flags, "--checkpoint_dir", run).code == 0
-    assert run_script("train", *flags, "--checkpoint_dir", tmp_path / "unbroken").code == 0
+    assert cli("train", *flags, "--checkpoint_dir", run).code == 0
+    assert cli("train", *flags, "--checkpoint_dir", tmp_path / "unbroken").code == 0
 
     assert [epoch["epoch"] for epoch in events(run)] == [1, 2, 3]
     for broken, whole in zip(events(run), events(tmp_path / "unbroken"), strict=True):
