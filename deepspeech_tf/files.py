@@ -140,3 +140,7 @@ def require_writable(path: str | Path, flag: str, *, folder: bool) -> None:
 def user_folder(variable: str, default: str) -> Path:
     """An XDG base folder, such as `user_folder("XDG_CACHE_HOME", ".cache")`."""
     return Path(os.environ.get(variable) or os.path.expanduser(f"~/{default}"))
+
+
+def cache_folder() -> Path:
+    return user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf"

@@ -90,12 +90,13 @@ def same_alphabet(model: StoredModel, path: Path, config: Config) -> Alphabet:
         raise UserError(f"{unknown_alphabet(model)}{sizes}")
     if typed is not None and typed != own:
         guessed = own is ENGLISH and model.alphabet is None and typed.num_classes == own.num_classes
+        doubt = (
+            " If it was trained with this one after all, pass that as --source_alphabet_path too." if guessed else ""
+        )
         flag = "--bytes_output_mode" if typed.bytes_mode else "--alphabet_config_path"
         raise UserError(
             f"The alphabet is not the one that {model.description} was trained with:\n{own.difference(typed)}\n"
-            f"To use the checkpoint's own, leave out {flag}. {new_language}"
-            + " If it was trained with this one after all, pass that as --source_alphabet_path too."
-            * guessed
+            f"To use the checkpoint's own, leave out {flag}. {new_language}{doubt}"
         )
     return own
 

@@ -107,8 +107,7 @@ def _take_part(config: Config, link: Link, show: Show) -> None:
     if not link.leads:
         config = _without_chiefs_work(config)
         if not cluster.on_loopback:  # the home folder may be on a network's disk, where SQLite must not be shared
-            own_caches = files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / f"worker-{cluster.me.index}"
-            os.environ["XDG_CACHE_HOME"] = str(own_caches)
+            os.environ["XDG_CACHE_HOME"] = str(files.cache_folder() / f"worker-{cluster.me.index}")
     config, listings = preflight.check(config)
     with link.may_fall_silent():
         from deepspeech_tf import job

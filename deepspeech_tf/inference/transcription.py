@@ -1,5 +1,6 @@
 """Audio -> text, a piece at a time. A whole file is a stream too, so any length fits in memory."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class Transcriber:
         self.can_stream = can_stream(spec)
         self._new_utterance = utterance_maker(model, spec, decoder, device)
         self._split_at_pauses = split_at_pauses
-        self._said: set[object] = set()
+        self._warn_once = functools.cache(log.warning)
 
     def stream(self, sample_rate: int | None = None) -> "Stream":
         """For audio that arrives in chunks at `sample_rate`, by default the model's own."""
@@ -81,11 +82,6 @@ class Transcriber:
             )
 
         return Stream(self._new_utterance, rate, self.sample_rate, self._split_at_pauses, on_cut)
-
-    def _warn_once(self, message: str, *values: object) -> None:
-        if (message, values) not in self._said:
-            self._said.add((message, values))
-            log.warning(message, *values)
 
 
 class Stream:

@@ -63,7 +63,7 @@ def write_scorer(model: NgramModel, alphabet: Alphabet, alpha: float, beta: floa
     yield fst.write_fst(spellings, position + _TRAILER.size)
 
 
-def _ends_with(ngrams: kenlm.KenlmBinary, data: np.ndarray) -> bool:
+def _no_scorer_follows(ngrams: kenlm.KenlmBinary, data: np.ndarray) -> bool:
     return data[ngrams.end : ngrams.end + 5].tobytes() in (b"", b"<unk>")
 
 
@@ -71,7 +71,7 @@ def is_bare_kenlm(path: str) -> bool:
     """A whole KenLM binary, with no scorer's parts after it."""
     try:
         data = np.memmap(path, np.uint8, "r")
-        return _ends_with(kenlm.read_kenlm(data), data)
+        return _no_scorer_follows(kenlm.read_kenlm(data), data)
     except (kenlm.DamagedError, ValueError):  # the second for an empty file
         return False
 
@@ -80,7 +80,7 @@ def read_scorer(data: np.ndarray, name: str) -> Scorer:
     """`data` is the file's bytes, which stay in use."""
     try:
         ngrams = kenlm.read_kenlm(data)
-        if _ends_with(ngrams, data):
+        if _no_scorer_follows(ngrams, data):
             raise UserError(
                 f"{name} is a bare KenLM binary, without a scorer's word list. Give the ARPA file that it was "
                 "made from, or make a scorer with build_scorer."

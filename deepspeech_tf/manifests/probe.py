@@ -49,8 +49,7 @@ def _probe(sample: Sample, rate: int) -> Probe | Fault:
 
 
 def open_cache(rate: int) -> ClipCache:
-    path = files.user_folder("XDG_CACHE_HOME", ".cache") / "deepspeech-tf" / "clips.sqlite"
-    return ClipCache(path, f"{rate} reader={_READER}")
+    return ClipCache(files.cache_folder() / "clips.sqlite", f"{rate} reader={_READER}")
 
 
 def probe_clips(samples: Iterable[Sample], rate: int) -> Iterator[tuple[Sample, Probe | Fault]]:
