@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 import runs
-from deepspeech_tf.manifests.csv import read_csv
+from deepspeech_tf.data.manifests.csv import read_csv
 
 
 def tuned_scorer(folder: Path, corpus: Path) -> Path:

@@ -26,14 +26,15 @@ import soundfile
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from deepspeech_tf.config.data import DataOptions, FeatureOptions  # noqa: E402
-from deepspeech_tf.inputs import batching  # noqa: E402
-from deepspeech_tf.manifests import probe  # noqa: E402
-from deepspeech_tf.manifests.cache import ClipCache  # noqa: E402
-from deepspeech_tf.manifests.check import check_corpus  # noqa: E402
-from deepspeech_tf.manifests.corpus import alphabet_from_data, read_listings  # noqa: E402
-from deepspeech_tf.manifests.csv import iterate_csv, read_csv, write_csv  # noqa: E402
-from runs import script  # noqa: E402
+from deepspeech_tf.config.data import DataOptions
+from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.data import batching
+from deepspeech_tf.data.manifests import probe
+from deepspeech_tf.data.manifests.cache import ClipCache
+from deepspeech_tf.data.manifests.check import check_corpus
+from deepspeech_tf.data.manifests.csv import iterate_csv, read_csv, write_csv
+from deepspeech_tf.data.manifests.listing import alphabet_from_data, read_listings
+from runs import script
 
 FILES = 1000
 RATE = 16000

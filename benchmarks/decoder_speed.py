@@ -21,13 +21,13 @@ from rapidfuzz.distance import Levenshtein
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from deepspeech_tf.alphabet import Alphabet, read_alphabet
 from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.scorer import DEFAULT_ALPHA, DEFAULT_BETA, ScorerOptions
+from deepspeech_tf.data.alphabet import Alphabet, read_alphabet
+from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.decoding.build import build_decoder
-from deepspeech_tf.lm.build import build_scorer
-from deepspeech_tf.manifests.read import read_manifest
+from deepspeech_tf.decoding.lm.build import build_scorer
 from runs import describe_cpu
 
 # By how much the right label leads the others' noise, which has a deviation of 1.5.

@@ -16,9 +16,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from deepspeech_tf import runlog  # noqa: E402
-from deepspeech_tf.errors import UserError  # noqa: E402
-from runs import as_flags, script  # noqa: E402
+from deepspeech_tf.checkpoints import runlog
+from deepspeech_tf.errors import UserError
+from runs import as_flags, script
 
 WIDTH = 1024
 # Two runs that differ only in rounding drift apart, and the test set is a hundred clips.

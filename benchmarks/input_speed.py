@@ -20,14 +20,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
 
-from deepspeech_tf import machine
-from deepspeech_tf.alphabet import build_alphabet
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.inputs import batching
-from deepspeech_tf.inputs.pipeline import Draws, Pipeline
-from deepspeech_tf.manifests.check import check_corpus
-from deepspeech_tf.manifests.corpus import ClipSet, read_listings, transcripts
+from deepspeech_tf.data import batching
+from deepspeech_tf.data.alphabet import build_alphabet
+from deepspeech_tf.data.manifests.check import check_corpus
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.listing import read_listings, transcripts
+from deepspeech_tf.data.pipeline import Draws, Pipeline
+from deepspeech_tf.devices import machine
 
 LOGMEL = {"feature_type": "logmel", "feature_normalization": "band", "feature_win_len": 20, "feature_win_step": 10}
 MASKS = {"augment": "spec_augment"}

@@ -40,8 +40,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     import deepspeech_tf.job  # noqa: F401
+    from deepspeech_tf.checkpoints.runlog import read_run
     from deepspeech_tf.checkpoints.store import CheckpointStore
-    from deepspeech_tf.runlog import read_run
 
     draw, epochs, in_saves = random.Random(args.seed), 8 * args.kills, 0
     with tempfile.TemporaryDirectory() as work:

@@ -27,11 +27,11 @@ from deepspeech_tf import console
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.inference.transcription import Transcriber
-from deepspeech_tf.manifests.read import read_manifest
 
 BEAM_WIDTH = ExportOptions().export_beam_width
 CLIENTS = {"stt": "stt", "deepspeech": "deepspeech-tflite"}  # module -> package

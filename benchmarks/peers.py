@@ -14,11 +14,11 @@ import soundfile
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-import deepspeech_tf  # noqa: E402
-from deepspeech_tf.errors import UserError  # noqa: E402
-from deepspeech_tf.manifests.csv import write_csv  # noqa: E402
-from deepspeech_tf.manifests.read import read_manifest  # noqa: E402
-from runs import describe_cpu  # noqa: E402
+import deepspeech_tf
+from deepspeech_tf.data.manifests.csv import write_csv
+from deepspeech_tf.data.manifests.read import read_manifest
+from deepspeech_tf.errors import UserError
+from runs import describe_cpu
 
 BATCH_SIZE = 16
 SAMPLE_RATE = 16_000

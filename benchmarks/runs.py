@@ -12,8 +12,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from deepspeech_tf import machine  # noqa: E402
-from deepspeech_tf.runlog import read_run  # noqa: E402
+from deepspeech_tf.checkpoints.runlog import read_run
+from deepspeech_tf.devices import machine
 
 
 def describe_cpu() -> str:

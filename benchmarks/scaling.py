@@ -17,8 +17,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from deepspeech_tf.manifests.csv import read_csv, write_csv
-from deepspeech_tf.runlog import read_run
+from deepspeech_tf.checkpoints.runlog import read_run
+from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 from runs import describe_cpu, script
 
 ALONE = "one process"

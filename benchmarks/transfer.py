@@ -11,7 +11,7 @@ import random
 from pathlib import Path
 
 import runs
-from deepspeech_tf.manifests.csv import read_csv, write_csv
+from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 
 _MASKS = "spec_augment[freq_masks=2,freq_width=6,time_masks_per_second=0.7,time_width=120]"
 _AUGMENTED = f"--learning_rate 0.005 --speed_factors 0.9,1,1.1 --augment {_MASKS}"

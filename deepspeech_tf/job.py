@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from deepspeech_tf import files, runlog
-from deepspeech_tf.checkpoints import sources
+from deepspeech_tf import files
+from deepspeech_tf.checkpoints import runlog, sources
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
+from deepspeech_tf.data.manifests.corpus import Corpus
+from deepspeech_tf.data.manifests.listing import Listing
+from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
@@ -22,10 +25,8 @@ from deepspeech_tf.export.write import export_model
 from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
-from deepspeech_tf.inputs.pipeline import Pipeline
-from deepspeech_tf.manifests.corpus import Corpus, Listing
 from deepspeech_tf.models.build import build_model, load_weights
-from deepspeech_tf.report.page import REPORT_FILE, write_report
+from deepspeech_tf.tools.report.page import REPORT_FILE, write_report
 from deepspeech_tf.training import account, origin
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer

@@ -2,15 +2,16 @@
 
 import dataclasses
 
-from deepspeech_tf import augment, files
-from deepspeech_tf.audio import reading
+from deepspeech_tf import files
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import OWN_OPTIONS
 from deepspeech_tf.config.option import options_by_name, options_of
 from deepspeech_tf.console import log
+from deepspeech_tf.data import augment
+from deepspeech_tf.data.audio import reading
+from deepspeech_tf.data.manifests.listing import Listing, read_listings
+from deepspeech_tf.data.manifests.split import with_auto_split
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.corpus import Listing, read_listings
-from deepspeech_tf.manifests.split import with_auto_split
 
 # Flags that act only together with another.
 _NEEDS = {

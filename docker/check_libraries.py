@@ -4,8 +4,8 @@ import ctypes
 import sys
 from pathlib import Path
 
-from deepspeech_tf.doctor.finding import dotted
-from deepspeech_tf.doctor.probes import build, libraries
+from deepspeech_tf.tools.doctor.finding import dotted
+from deepspeech_tf.tools.doctor.probes import build, libraries
 
 # TensorFlow refuses an older cuDNN, and a newer one lacks Pascal and Volta.
 CUDNN_SERIES = (9, 10)

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from deepspeech_tf.manifests.csv import read_csv, write_csv
+from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 from helpers import DATA
 
 TINY = ("--n_hidden", 16, "--train_batch_size", 4, "--dev_batch_size", 4, "--test_batch_size", 4)

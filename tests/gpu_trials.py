@@ -19,8 +19,8 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.devices import runtime
-from deepspeech_tf.kernels.recurrent import FastLSTM
 from deepspeech_tf.models.build import build_model
+from deepspeech_tf.ops.recurrent import FastLSTM
 from deepspeech_tf.training.step import TrainStep
 
 LENGTHS = [37, 50, 1, 23]

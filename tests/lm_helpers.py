@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from deepspeech_tf.alphabet import ENGLISH
 from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.scorer import ScorerOptions
+from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.decoding import kernels
 from deepspeech_tf.decoding.build import build_decoder
-from deepspeech_tf.lm.build import build_scorer
-from deepspeech_tf.lm.lines import read_lines
+from deepspeech_tf.decoding.lm.build import build_scorer
+from deepspeech_tf.decoding.lm.lines import read_lines
 
 KENLM_FILES = Path(__file__).parent / "kenlm"
 SENTENCES = ["the cat sat on the mat", "the dog sat", "a fox saw the quiet cat", "it's a good dog"]

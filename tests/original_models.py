@@ -5,8 +5,8 @@ import struct
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.schemas import MemmappedFileSystemDirectory
-from deepspeech_tf.checkpoints.schemas import tflite as schema
+from deepspeech_tf.checkpoints.original.schemas import MemmappedFileSystemDirectory
+from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.export.flatbuffer import GraphWriter
 
 CELL = "cudnn_lstm/rnn/multi_rnn_cell/cell_0/cudnn_compatible_lstm_cell"

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from deepspeech_tf.alphabet import ENGLISH
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.inputs.pipeline import Batch
+from deepspeech_tf.data.alphabet import ENGLISH
+from deepspeech_tf.data.pipeline import Batch
 from deepspeech_tf.models.build import build_model, named_weights
 from deepspeech_tf.training.step import Share, TrainStep
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf import text
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, build_alphabet, read_alphabet
+from deepspeech_tf.data import text
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, build_alphabet, read_alphabet
 from deepspeech_tf.errors import UserError
 from helpers import DATA
 

@@ -6,9 +6,9 @@ import pytest
 import soundfile
 
 from corpora import demo_rows
-from deepspeech_tf.audio import features
-from deepspeech_tf.audio.reading import AudioError, read_audio
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.data import features
+from deepspeech_tf.data.audio.reading import AudioError, read_audio
 from helpers import ORIGINAL, needs_shared
 
 
@@ -90,7 +90,7 @@ def test_mfccs_equal_tensorflows_ops(options):
 
 def test_spectrogram_equals_tensorflow_ios():
     pytest.importorskip("tensorflow_io")
-    from deepspeech_tf.inputs.silence import tensorflow_io
+    from deepspeech_tf.data.silence import tensorflow_io
 
     samples = read_audio(demo_rows(1)[0][0], 16000).samples
     ours = features.magnitude_spectrogram(samples, FeatureOptions())

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepspeech_tf import console, stalls
-from deepspeech_tf.audio.reading import AudioError, read_audio, stream_audio
+from deepspeech_tf.data.audio.reading import AudioError, read_audio, stream_audio
 
 RATE = 16000
 TONE = 0.5 * np.sin(np.arange(3 * RATE) / 9)

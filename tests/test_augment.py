@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from corpora import demo_rows
-from deepspeech_tf.audio import features
-from deepspeech_tf.audio.reading import read_audio
-from deepspeech_tf.augment import Augmenter, speed
-from deepspeech_tf.augment.context import Context
-from deepspeech_tf.augment.kinds import DOMAINS, KINDS
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.augmentation import AugmentationOptions
-from deepspeech_tf.config.data import FeatureOptions
-from deepspeech_tf.inputs.silence import tensorflow_io
+from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.data import features
+from deepspeech_tf.data.audio.reading import read_audio
+from deepspeech_tf.data.augment import Augmenter, speed
+from deepspeech_tf.data.augment.context import Context
+from deepspeech_tf.data.augment.kinds import DOMAINS, KINDS
+from deepspeech_tf.data.silence import tensorflow_io
 from helpers import DATA
 
 SPEECH = read_audio(demo_rows(1)[0][0], 16000).samples

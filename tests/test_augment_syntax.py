@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpora import make_csv
-from deepspeech_tf import augment, console
-from deepspeech_tf.augment.kinds import KINDS
-from deepspeech_tf.augment.speed import parse_factors
-from deepspeech_tf.augment.syntax import parse
+from deepspeech_tf import console
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.data import augment
+from deepspeech_tf.data.augment.kinds import KINDS
+from deepspeech_tf.data.augment.speed import parse_factors
+from deepspeech_tf.data.augment.syntax import parse
 from deepspeech_tf.errors import UserError
 from helpers import DATA
 
@@ -168,7 +169,7 @@ def test_one_line_gives_all_in_the_order_applied(checked):
 
 
 def test_checking_needs_no_tensorflow():
-    script = "import sys, deepspeech_tf.augment; sys.exit('tensorflow' in sys.modules)"
+    script = "import sys, deepspeech_tf.data.augment; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], cwd=DATA.parent).returncode == 0
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.config.inference import DecodingOptions
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, Alphabet
+from deepspeech_tf.data.alphabet import BYTES, Alphabet
 from helpers import ORIGINAL, ROOT, needs_shared, run_script
 from lm_helpers import (
     KENLM_FILES,
@@ -52,7 +52,7 @@ def test_four_sentences_make_a_scorer_that_decodes(tmp_path):
 
 
 def test_language_models_need_no_tensorflow():
-    modules = "deepspeech_tf.lm.build, deepspeech_tf.decoding.beam, deepspeech_tf.cli.build_scorer"
+    modules = "deepspeech_tf.decoding.lm.build, deepspeech_tf.decoding.beam, deepspeech_tf.cli.build_scorer"
     program = f"import sys, {modules}; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 from corpora import demo_rows, make_csv
-from deepspeech_tf.manifests.check import frames_needed
-from deepspeech_tf.manifests.csv import read_csv, write_csv
+from deepspeech_tf.data.manifests.check import frames_needed
+from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 from helpers import DATA, script
 
 ALPHABET = ("--alphabet_config_path", DATA / "alphabet.txt")

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from deepspeech_tf import console
-from deepspeech_tf.manifests import cache as cache_module
-from deepspeech_tf.manifests.cache import ClipCache
-from deepspeech_tf.manifests.sample import Sample
+from deepspeech_tf.data.manifests import cache as cache_module
+from deepspeech_tf.data.manifests.cache import ClipCache
+from deepspeech_tf.data.manifests.sample import Sample
 
 VALUE = b"features" * 2000
 

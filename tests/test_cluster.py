@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from clusters import tf_config
 from deepspeech_tf import api
 from deepspeech_tf.cli.train import COMMAND
-from deepspeech_tf.cluster import agreement, launch, shares, supervisor, topology, wire
 from deepspeech_tf.config.cluster import ClusterOptions
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.doctor.gpu_meter import GpuSample
+from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
+from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.corpus import ClipSet, Corpus
-from deepspeech_tf.manifests.sample import Sample
+from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
+from deepspeech_tf.training.distributed import agreement, launch, shares, supervisor, topology, wire
 from deepspeech_tf.training.gauges import Work
 from deepspeech_tf.training.roster import Roster
 from helpers import DATA
@@ -195,7 +195,7 @@ def test_the_wire_takes_only_whole_bounded_json_objects(monkeypatch, sent):
 
 def test_a_server_that_lacks_the_output_layer_keeps_the_same_state_for_its_weights():
     from deepspeech_tf.backend import tf
-    from deepspeech_tf.cluster.servers import _Shard
+    from deepspeech_tf.training.distributed.servers import _Shard
     from deepspeech_tf.training.optimizers import build_optimizer
 
     weights = {name: tf.Variable(tf.ones([2, 2])) for name in ("hidden/kernel", "output/kernel")}
@@ -207,7 +207,7 @@ def test_a_server_that_lacks_the_output_layer_keeps_the_same_state_for_its_weigh
 
 def test_a_model_too_large_for_its_servers_is_told_how_many_it_needs(monkeypatch):
     from deepspeech_tf.backend import tf
-    from deepspeech_tf.cluster import servers
+    from deepspeech_tf.training.distributed import servers
     from deepspeech_tf.training.optimizers import build_optimizer
 
     weights = {"output/kernel": tf.Variable(tf.ones([10, 10]))}  # with Adam's two moments, just over 1,200 bytes

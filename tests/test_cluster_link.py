@@ -18,8 +18,9 @@ pytestmark = needs_linux
 # A member whose work is the code that it is given.
 MEMBER = """
 import os, sys, time
-from deepspeech_tf.cluster import topology, watchdog
-from deepspeech_tf.cluster.link import Link
+from deepspeech_tf.training.distributed import topology
+from deepspeech_tf.training.distributed import watchdog
+from deepspeech_tf.training.distributed.link import Link
 from deepspeech_tf.config.cluster import ClusterOptions
 
 options = ClusterOptions("multi_worker", worker_timeout=2)

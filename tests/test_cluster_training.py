@@ -25,8 +25,8 @@ SLOW_READER = """
 import os, sys, time
 from deepspeech_tf.backend import tf
 from deepspeech_tf.cli.main import main
-from deepspeech_tf.cluster.steps import HalvedStep
-from deepspeech_tf.inputs.pipeline import Pipeline
+from deepspeech_tf.training.distributed.steps import HalvedStep
+from deepspeech_tf.data.pipeline import Pipeline
 
 load, local_sums = Pipeline.load, HalvedStep.local_sums
 

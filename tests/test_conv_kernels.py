@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.kernels import native, simd
-from deepspeech_tf.kernels.convolution import Filter, convolve_2d
-from deepspeech_tf.kernels.normalization import EPSILON, Activation, Moments, normalize
+from deepspeech_tf.ops import native
+from deepspeech_tf.ops.convolution import Filter, convolve_2d
+from deepspeech_tf.ops.cpu import simd
+from deepspeech_tf.ops.normalization import EPSILON, Activation, Moments, normalize
 
 # TensorFlow's own, when an op calls Python outside a graph.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")

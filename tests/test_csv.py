@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf import text
 from deepspeech_tf.config.data import DataOptions
+from deepspeech_tf.data import text
+from deepspeech_tf.data.manifests.csv import read_csv, write_csv
+from deepspeech_tf.data.manifests.listing import read_listings
+from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.corpus import read_listings
-from deepspeech_tf.manifests.csv import read_csv, write_csv
-from deepspeech_tf.manifests.read import read_manifest
 
 CLEAN = "wav_filename,wav_filesize,transcript\nclips/a.wav,1,мой дом\nclips/b.wav,2,007\nclips/c.wav,3,null\n"
 ROWS = [("a.wav", "мой дом"), ("b.wav", "007"), ("c.wav", "null")]

@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from deepspeech_tf.alphabet import ENGLISH, read_alphabet
-from deepspeech_tf.audio.reading import read_audio
+from deepspeech_tf.data.alphabet import ENGLISH, read_alphabet
+from deepspeech_tf.data.audio.reading import read_audio
 from helpers import DATA
 
 MAKER = runpy.run_path(str(DATA / "make_demo_data.py"))

@@ -9,9 +9,9 @@ from clusters import until
 from deepspeech_tf import console, files, stalls
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.devices import runtime
-from deepspeech_tf.doctor import startup
+from deepspeech_tf.devices.machine import available_memory_bytes, total_memory_bytes, usable_cores
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.machine import available_memory_bytes, total_memory_bytes, usable_cores
+from deepspeech_tf.tools.doctor import startup
 from helpers import DATA, run_script
 from simulated_machine import machine  # noqa: F401
 
@@ -78,7 +78,7 @@ def plant_cgroups(root, monkeypatch, contents):
     files.write_text(root / "proc/self/cgroup", "4:memory:/slurm/job\n0::/slurm/job/step\n")
     for name, text in contents.items():
         files.write_text(root / "sys/fs/cgroup" / name, text)
-    monkeypatch.setattr("deepspeech_tf.machine._ROOT", root)
+    monkeypatch.setattr("deepspeech_tf.devices.machine._ROOT", root)
 
 
 @pytest.mark.parametrize(

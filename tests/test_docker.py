@@ -13,9 +13,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from deepspeech_tf.config.devices import DEVICE_VARIABLE
-from deepspeech_tf.doctor.probes import libraries
-from deepspeech_tf.doctor.probes.build import Build
-from deepspeech_tf.doctor.rules import fixes
+from deepspeech_tf.tools.doctor.probes import libraries
+from deepspeech_tf.tools.doctor.probes.build import Build
+from deepspeech_tf.tools.doctor.rules import fixes
 from helpers import ROOT
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

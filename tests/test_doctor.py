@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from deepspeech_tf.doctor import child, privacy, render
-from deepspeech_tf.doctor.diagnosis import diagnose
-from deepspeech_tf.doctor.probes import all_reduce, build, trials
-from deepspeech_tf.doctor.rules import trials as trial_rules
+from deepspeech_tf.tools.doctor import child, privacy, render
+from deepspeech_tf.tools.doctor.diagnosis import diagnose
+from deepspeech_tf.tools.doctor.probes import all_reduce, build, trials
+from deepspeech_tf.tools.doctor.rules import trials as trial_rules
 from helpers import ROOT, run_script
 from simulated_machine import CRASH, Card, machine  # noqa: F401
 
@@ -91,7 +91,7 @@ def test_common_account_names_do_not_garble_the_advice(monkeypatch):
 
 
 def test_every_finding_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "deepspeech_tf/doctor/rules").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "deepspeech_tf/tools/doctor/rules").glob("*.py"))
     # An id opens a Finding, a (name, cause) pair, or follows the clues in the table of trial failures.
     in_code = set(re.findall(r'(?:Finding\(|name, cause = \(?|",?\),\n)\s*"([a-z]+(?:-[a-z]+)*)",', source))
     table = (ROOT / "docs/gpu.md").read_text().partition("| `id` | Cause |")[2]
@@ -154,7 +154,9 @@ def test_other_tensorflow_version_is_named(machine, cli):
 
 def test_startup_check_does_not_import_tensorflow(machine, tmp_path):
     machine.on_import("tensorflow", f"open({str(tmp_path / 'imported')!r}, 'w')")
-    done = python("from deepspeech_tf.doctor.startup import *; print(explain_no_gpu().present, review_gpus().findings)")
+    done = python(
+        "from deepspeech_tf.tools.doctor.startup import *; print(explain_no_gpu().present, review_gpus().findings)"
+    )
     assert done.stdout == "True []\n"
     assert not (tmp_path / "imported").exists()
 
@@ -204,7 +206,7 @@ def test_trials_run_on_a_logical_cpu_and_agree_with_the_first(real_trials):
 
 def test_lstm_trial_is_traced_with_cudnn_beside_a_gpu(monkeypatch):
     from deepspeech_tf.backend import tf
-    from deepspeech_tf.doctor import workloads
+    from deepspeech_tf.tools.doctor import workloads
 
     gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
     real = tf.config.list_logical_devices
@@ -214,7 +216,7 @@ def test_lstm_trial_is_traced_with_cudnn_beside_a_gpu(monkeypatch):
 
 
 def test_comparison_notices_a_wrong_gradient():
-    from deepspeech_tf.doctor import workloads
+    from deepspeech_tf.tools.doctor import workloads
 
     right = workloads.run(workloads.ctc, "CPU:0")
     losses, gradient = right.values
@@ -300,7 +302,7 @@ def test_all_reduce_decides_the_verdict_on_several_cards(machine, monkeypatch, c
 
 # The meter
 
-SAMPLE = "from deepspeech_tf.doctor.gpu_meter import *; meter = GpuMeter.open(); print(meter and meter.sample())"
+SAMPLE = "from deepspeech_tf.tools.doctor.gpu_meter import *; meter = GpuMeter.open(); print(meter and meter.sample())"
 
 
 def test_meter_reads_the_card_that_cuda_puts_first(machine):

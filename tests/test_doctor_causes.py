@@ -11,9 +11,9 @@ import pytest
 
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.devices.runtime import choose_cards
-from deepspeech_tf.doctor import startup
-from deepspeech_tf.doctor.diagnosis import diagnose
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.tools.doctor import startup
+from deepspeech_tf.tools.doctor.diagnosis import diagnose
 from simulated_machine import CRASH, HANG, PCI, Card, compiled, machine  # noqa: F401
 
 GTX_1060 = Card("GeForce GTX 1060", major=6, minor=1, cores=10, total_mib=3072, used_mib=100)

@@ -12,18 +12,20 @@ import pytest
 import yaml
 
 from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
-from deepspeech_tf.audio import features, reading
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.foreign import open_foreign
-from deepspeech_tf.checkpoints.layout import from_original, swap_gates
-from deepspeech_tf.checkpoints.schemas import tflite as schema
+from deepspeech_tf.checkpoints.original.foreign import open_foreign
+from deepspeech_tf.checkpoints.original.layout import from_original, swap_gates
+from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.sources import spec_of
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.data import FeatureOptions
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import ModelOptions
+from deepspeech_tf.data import features
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
+from deepspeech_tf.data.audio import reading
+from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export import verify, write
@@ -31,7 +33,6 @@ from deepspeech_tf.export.plan import check_export
 from deepspeech_tf.export.tflite import build_tflite, quantize
 from deepspeech_tf.export.tflite_clip import build_clip_tflite
 from deepspeech_tf.export.write import export_model
-from deepspeech_tf.manifests.read import read_manifest
 from deepspeech_tf.models.build import build_model, named_weights
 from helpers import DATA, ORIGINAL, needs_shared
 from original_models import original_logits, random_variables, write_checkpoint

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from corpora import demo_rows
-from deepspeech_tf.audio import features
-from deepspeech_tf.audio.reading import read_audio
 from deepspeech_tf.backend import tf
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.data import features
+from deepspeech_tf.data.audio.reading import read_audio
 
 SPEECH = read_audio(demo_rows(1)[0][0], 16000).samples
 TYPES = ("mfcc", "logmel", "spectrogram")

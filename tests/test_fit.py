@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from corpora import TINY, events, make_csv, stored
-from deepspeech_tf import machine
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.option import AUTO
+from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.training.feed import Layout
 from deepspeech_tf.training.fit import search

@@ -12,14 +12,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet
-from deepspeech_tf.audio import features, reading
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.contract import pack_alphabet, unpack_alphabet
-from deepspeech_tf.checkpoints.foreign import holds_foreign, open_foreign
+from deepspeech_tf.checkpoints.original.contract import pack_alphabet, unpack_alphabet
+from deepspeech_tf.checkpoints.original.foreign import holds_foreign, open_foreign
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.data import features
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
+from deepspeech_tf.data.audio import reading
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
@@ -150,7 +151,8 @@ def test_folder_name_may_hold_brackets(run):
 
 def test_finding_models_does_not_load_tensorflow(run):
     program = (
-        "import pathlib, sys, deepspeech_tf.export.plan; from deepspeech_tf.checkpoints.foreign import holds_foreign;"
+        "import pathlib, sys, deepspeech_tf.export.plan;"
+        "from deepspeech_tf.checkpoints.original.foreign import holds_foreign;"
         "print(holds_foreign(pathlib.Path(sys.argv[1])), 'tensorflow' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, run], cwd=ROOT).split() == [b"True", b"False"]

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from deepspeech_tf import runlog
-from deepspeech_tf.doctor.machine import examine
+from deepspeech_tf.checkpoints import runlog
+from deepspeech_tf.tools.doctor.machine import examine
 from helpers import DATA, ROOT, run_script
 
 LSTM_RESULTS = {

@@ -10,10 +10,10 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf.alphabet import ENGLISH, read_alphabet
+from deepspeech_tf.data.alphabet import ENGLISH, read_alphabet
+from deepspeech_tf.data.importers.tsv import read_table
+from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.importers.tsv import read_table
-from deepspeech_tf.manifests.read import read_manifest
 from helpers import SHARED, needs_shared, run_script
 
 SAMPLES = SHARED / "corpora" / "samples"

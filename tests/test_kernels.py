@@ -16,10 +16,12 @@ import pytest
 
 import cudnn_stand_ins
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.kernels import ctc, native, recurrent_cpu, simd
-from deepspeech_tf.kernels.ctc import ctc_loss
-from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
-from deepspeech_tf.kernels.recurrent import FastGRU, FastLSTM
+from deepspeech_tf.ops import ctc, native
+from deepspeech_tf.ops.cpu import recurrent as recurrent_cpu
+from deepspeech_tf.ops.cpu import simd
+from deepspeech_tf.ops.ctc import ctc_loss
+from deepspeech_tf.ops.dropout import clipped_relu_with_dropout, dropout_factors
+from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
 
 STOCK = {FastLSTM: keras.layers.LSTM, FastGRU: keras.layers.GRU}
 LOOPS = {"While", "StatelessWhile"}
@@ -126,7 +128,9 @@ def test_threads_and_other_callers_change_no_bit(monkeypatch):
 def test_kernels_for_a_processor_without_avx512(tmp_path):
     program = """
 import numpy as np
-from deepspeech_tf.kernels import ctc_cpu, recurrent_cpu, simd
+from deepspeech_tf.ops.cpu import ctc as ctc_cpu
+from deepspeech_tf.ops.cpu import recurrent as recurrent_cpu
+from deepspeech_tf.ops.cpu import simd
 given = np.load("given.npz")
 outputs, cells, kept = recurrent_cpu.forward(*(given[f"arr_{n}"] for n in range(5)))
 gradients = recurrent_cpu.backward(given["arr_1"], cells, kept, outputs[1:], cells[:2])

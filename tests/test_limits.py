@@ -16,20 +16,20 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf import files, runlog
-from deepspeech_tf.alphabet import ENGLISH, read_alphabet
-from deepspeech_tf.audio.reading import MAX_CLIP_S, read_audio, stream_audio
-from deepspeech_tf.checkpoints import archive
+from deepspeech_tf import files
+from deepspeech_tf.checkpoints import archive, runlog
 from deepspeech_tf.checkpoints.sources import open_model
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import ModelOptions
+from deepspeech_tf.data.alphabet import ENGLISH, read_alphabet
+from deepspeech_tf.data.audio.reading import MAX_CLIP_S, read_audio, stream_audio
+from deepspeech_tf.data.manifests.read import read_manifest
+from deepspeech_tf.data.manifests.sdb import RAW_OPUS
+from deepspeech_tf.decoding.lm import lines
+from deepspeech_tf.decoding.lm.load import load_scorer
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm import lines
-from deepspeech_tf.lm.load import load_scorer
-from deepspeech_tf.manifests.read import read_manifest
-from deepspeech_tf.manifests.sdb import RAW_OPUS
 from lm_helpers import make_scorer
 from test_sdb import sdb
 

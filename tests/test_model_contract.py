@@ -12,10 +12,8 @@ import soundfile
 
 from corpora import demo_rows, stored
 from deepspeech_tf import api
-from deepspeech_tf.alphabet import ENGLISH
-from deepspeech_tf.audio import features, reading
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.schemas import tflite as schema
+from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import shared_columns
@@ -23,13 +21,16 @@ from deepspeech_tf.cli.main import main
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import DropoutOptions
+from deepspeech_tf.data import features
+from deepspeech_tf.data.alphabet import ENGLISH
+from deepspeech_tf.data.audio import reading
+from deepspeech_tf.data.manifests.csv import write_csv
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.export import usage, verify
 from deepspeech_tf.export.write import export_model
-from deepspeech_tf.kernels.ctc import ctc_loss
-from deepspeech_tf.manifests.csv import write_csv
 from deepspeech_tf.models.build import build_model, named_weights, weight_sizes
 from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.ops.ctc import ctc_loss
 from helpers import DATA
 
 DEEPSPEECH1 = ["layer_1", "layer_2", "layer_3", "lstm", "layer_5", "layer_6"]

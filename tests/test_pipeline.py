@@ -10,19 +10,19 @@ import soundfile
 
 from corpora import TINY, demo_rows, events, make_csv
 from deepspeech_tf import console
-from deepspeech_tf.alphabet import ENGLISH
-from deepspeech_tf.audio import features, reading
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.data import batching, features, silence
+from deepspeech_tf.data.alphabet import ENGLISH
+from deepspeech_tf.data.audio import reading
+from deepspeech_tf.data.manifests import probe
+from deepspeech_tf.data.manifests.cache import ClipCache
+from deepspeech_tf.data.manifests.check import check_corpus
+from deepspeech_tf.data.manifests.csv import write_csv
+from deepspeech_tf.data.manifests.listing import read_listings
+from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.pipeline import Draws, Pipeline
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inputs import batching, silence
-from deepspeech_tf.inputs.pipeline import Draws, Pipeline
-from deepspeech_tf.manifests import probe
-from deepspeech_tf.manifests.cache import ClipCache
-from deepspeech_tf.manifests.check import check_corpus
-from deepspeech_tf.manifests.corpus import read_listings
-from deepspeech_tf.manifests.csv import write_csv
-from deepspeech_tf.manifests.sample import Sample
 
 FRAMES = np.sort(np.random.default_rng(0).integers(50, 800, 1003))
 
@@ -143,7 +143,7 @@ def test_batches_hold_the_planned_clips(tmp_path):
 
 
 def test_reading_keeps_only_a_few_batches_ahead(tmp_path, reads, monkeypatch):
-    monkeypatch.setattr("deepspeech_tf.inputs.pipeline.usable_cores", lambda: 2)
+    monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 2)
     clips, pipeline = opened(make_csv(tmp_path / "a.csv", 1))
     reads.clear()
     for taken, _ in enumerate(pipeline.batches(clips, [np.arange(1)] * 60), 1):
@@ -302,7 +302,7 @@ def test_draws_depend_on_seed_epoch_and_clip_but_not_on_batches_readers_or_cache
     options = {"augment": ["spec_augment[warp=50]", "reverb[p=0.5,delay=30~10]", "tempo[factor=1~0.1]"], **LOGMEL}
     clips, pipeline = opened(csv, **options)
     expected = rows_of(clips, pipeline, [np.arange(5)], DRAWS)
-    monkeypatch.setattr("deepspeech_tf.inputs.pipeline.usable_cores", lambda: 3)
+    monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 3)
     _, cached = opened(csv, feature_cache=tmp_path / "cache", **options)
     for _ in range(2):
         found = rows_of(clips, cached, [np.array([4, 0]), np.array([2]), np.array([3, 1])], DRAWS)

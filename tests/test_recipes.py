@@ -3,10 +3,11 @@
 import pytest
 
 from corpora import events, make_csv, stored
-from deepspeech_tf import augment, recipes
+from deepspeech_tf import recipes
 from deepspeech_tf.config import models
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.data import augment
 from deepspeech_tf.errors import UserError
 
 

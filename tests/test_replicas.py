@@ -67,7 +67,7 @@ def test_gpus_that_are_not_there_are_an_error(typed):
 
 
 def test_on_gpus_the_first_steps_of_a_resumed_run_are_timed_and_then_every_twentieth(monkeypatch):
-    monkeypatch.setattr("deepspeech_tf.kernels.native.has_gpu", lambda: True)
+    monkeypatch.setattr("deepspeech_tf.ops.native.has_gpu", lambda: True)
     clock, strategy, one = ReplicaClock(1), tf.distribute.OneDeviceStrategy("/CPU:0"), tf.ones([1])
     run, timed = tf.function(lambda: strategy.run(clock.timed, (one, one)), autograph=False), []
     for step in (0, 0, *range(101, 125)):  # after two rehearsals

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf import runlog
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.report.differences import marked
-from deepspeech_tf.report.page import write_report
+from deepspeech_tf.tools.report.differences import marked
+from deepspeech_tf.tools.report.page import write_report
 
 SCRIPT = '"><script>alert(1)</script><img src=x onerror=alert(1)>'
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeech_tf.config.data import DataOptions
-from deepspeech_tf.manifests.corpus import read_listings
-from deepspeech_tf.manifests.index import SampleIndex, Selection
-from deepspeech_tf.manifests.sample import Sample
-from deepspeech_tf.manifests.sdb import SdbSample
+from deepspeech_tf.data.manifests.index import SampleIndex, Selection
+from deepspeech_tf.data.manifests.listing import read_listings
+from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.manifests.sdb import SdbSample
 
 PATHS = st.text("a/я\udcff", max_size=4)
 FIELDS = (PATHS, st.text(max_size=4), PATHS, st.integers(0, 2**40))

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepspeech_tf import console
-from deepspeech_tf.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
 from deepspeech_tf.decoding.beam import BeamDecoder
+from deepspeech_tf.decoding.lm import fst
+from deepspeech_tf.decoding.lm.kenlm import read_kenlm
+from deepspeech_tf.decoding.lm.load import load_scorer
+from deepspeech_tf.decoding.lm.scorer import read_scorer
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm import fst
-from deepspeech_tf.lm.kenlm import read_kenlm
-from deepspeech_tf.lm.load import load_scorer
-from deepspeech_tf.lm.scorer import read_scorer
 from helpers import ORIGINAL, needs_shared
 from lm_helpers import (
     KENLM_FILES,

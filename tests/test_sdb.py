@@ -9,10 +9,10 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf.audio.reading import AudioError
+from deepspeech_tf.data.audio.reading import AudioError
+from deepspeech_tf.data.manifests.read import read_manifest
+from deepspeech_tf.data.manifests.sdb import RAW_OPUS
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.read import read_manifest
-from deepspeech_tf.manifests.sdb import RAW_OPUS
 from helpers import ORIGINAL, needs_shared
 
 RATE = 16000

@@ -10,9 +10,9 @@ import soundfile
 from corpora import demo_rows, make_csv
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.doctor.gpu_meter import GpuSample
-from deepspeech_tf.manifests.csv import write_csv
-from deepspeech_tf.manifests.sample import Sample
+from deepspeech_tf.data.manifests.csv import write_csv
+from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
 from deepspeech_tf.training import hints
 from deepspeech_tf.training.step import TrainStep
 
@@ -37,7 +37,7 @@ def test_healthy_run_is_measured_projected_and_writes_no_checkpoint(speed, tmp_p
 
 def test_slow_reader(speed, monkeypatch):
     read = Sample.read
-    monkeypatch.setattr("deepspeech_tf.inputs.pipeline.usable_cores", lambda: 1)
+    monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 1)
     monkeypatch.setattr(Sample, "read", lambda sample, rate: (time.sleep(0.06), read(sample, rate))[1])
     verdict = speed().out.split("Verdict:")[1]
     assert "waiting for input" in verdict
@@ -72,7 +72,7 @@ def test_gpu_samples_become_one_hint(utilisation, throttling, expected):
 
 
 def test_comparison_with_the_cpu_runs_without_cudnn_beside_a_gpu(speed, monkeypatch):
-    from deepspeech_tf.speed.measure import Bench
+    from deepspeech_tf.tools.speed.measure import Bench
 
     rates, phases = [], Bench.phases
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf.importers.split import SplitError, split
-from deepspeech_tf.manifests.split import SETS
+from deepspeech_tf.data.importers.split import SplitError, split
+from deepspeech_tf.data.manifests.split import SETS
 
 
 def assert_apart(clips, names):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.kernels import native
+from deepspeech_tf.ops import native
 from deepspeech_tf.training.step import Share
 from steps import QUARTZNET, changed, make_batch, make_step, passes, rows, snapshot
 

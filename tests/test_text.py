@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeech_tf import text
+from deepspeech_tf.data import text
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import pytest
 import yaml
 
 from corpora import TINY, events, make_csv, stored
-from deepspeech_tf.audio import features
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.config.training import TrainingOptions
-from deepspeech_tf.manifests.csv import read_csv
+from deepspeech_tf.data import features
+from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.training import meter, window
 from deepspeech_tf.training.progress import Progress
 from deepspeech_tf.training.step import TrainStep

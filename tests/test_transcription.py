@@ -12,19 +12,19 @@ import soxr
 
 from corpora import make_csv
 from deepspeech_tf import api, console
-from deepspeech_tf.alphabet import BYTES, ENGLISH
-from deepspeech_tf.audio import pauses
-from deepspeech_tf.audio.pauses import PauseSplitter
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH
+from deepspeech_tf.data.audio import pauses
+from deepspeech_tf.data.audio.pauses import PauseSplitter
+from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.decoding.base import Hypothesis
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.inference import scoring, transcript
 from deepspeech_tf.inference.transcript import Transcript, Word
 from deepspeech_tf.inference.transcription import Transcriber
-from deepspeech_tf.manifests.csv import read_csv
 from deepspeech_tf.models.build import build_model, named_weights
 from helpers import ORIGINAL, needs_shared, run_script
 

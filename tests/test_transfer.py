@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from corpora import TINY, events, make_csv, stored
-from deepspeech_tf.alphabet import ENGLISH, Alphabet
 from deepspeech_tf.cli.main import main
+from deepspeech_tf.data.alphabet import ENGLISH, Alphabet
 from helpers import DATA, ORIGINAL, needs_shared
 
 LAYERS = ["layer_1", "layer_2", "layer_3", "lstm", "layer_5", "layer_6"]

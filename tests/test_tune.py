@@ -13,17 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpora import TINY, demo_rows, events, make_csv, stored
-from deepspeech_tf import runlog
-from deepspeech_tf.alphabet import ENGLISH
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.tune import TuneOptions
+from deepspeech_tf.data.alphabet import ENGLISH
+from deepspeech_tf.decoding.lm.load import load_scorer
+from deepspeech_tf.decoding.lm.scorer import store_weights
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm.load import load_scorer
-from deepspeech_tf.lm.scorer import store_weights
-from deepspeech_tf.tuning import process, scorer_weights, trial_options
-from deepspeech_tf.tuning.plateau import find_middle
-from deepspeech_tf.tuning.space import read_space
-from deepspeech_tf.tuning.trials import result_of
+from deepspeech_tf.tools.tuning import process, scorer_weights, trial_options
+from deepspeech_tf.tools.tuning.plateau import find_middle
+from deepspeech_tf.tools.tuning.space import read_space
+from deepspeech_tf.tools.tuning.trials import result_of
 from helpers import script
 from lm_helpers import KENLM_FILES, decoder_for, make_scorer, random_sentences, spoken
 

@@ -14,12 +14,12 @@ import soundfile
 import soxr
 
 from corpora import demo_rows, events, stored
-from deepspeech_tf import runlog
-from deepspeech_tf.alphabet import ENGLISH, Alphabet
-from deepspeech_tf.audio.reading import read_audio
 from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.checkpoints.sources import open_model
-from deepspeech_tf.manifests.csv import write_csv
+from deepspeech_tf.data.alphabet import ENGLISH, Alphabet
+from deepspeech_tf.data.audio.reading import read_audio
+from deepspeech_tf.data.manifests.csv import write_csv
 from deepspeech_tf.training.step import TrainStep
 from original_models import random_variables, write_checkpoint
 

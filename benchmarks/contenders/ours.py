@@ -13,13 +13,13 @@ from unittest import mock
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
 import turns
-from deepspeech_tf import runlog
-from deepspeech_tf.audio.features import CONTEXT_FRAMES
 from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.cli.main import main
+from deepspeech_tf.data.features import CONTEXT_FRAMES
 from deepspeech_tf.models.build import count_parameters
 from deepspeech_tf.models.jasper import rows_of
-from deepspeech_tf.speed.measure import Bench
+from deepspeech_tf.tools.speed.measure import Bench
 from deepspeech_tf.training import feed, loop
 from deepspeech_tf.training.setup import Setup
 

@@ -23,11 +23,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from deepspeech_tf import __version__
-from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.errors import UserError
 
 FORMAT_VERSION = 2

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from deepspeech_tf import files
-from deepspeech_tf.alphabet import BYTES, ENGLISH, FILE_HEADER, Alphabet, read_alphabet, typed_alphabet
-from deepspeech_tf.checkpoints import archive, foreign
+from deepspeech_tf.checkpoints import archive
+from deepspeech_tf.checkpoints.original import foreign
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config, build_section
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.console import log
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, FILE_HEADER, Alphabet, read_alphabet, typed_alphabet
 from deepspeech_tf.errors import UserError
 
 ALPHABET_FILE = "alphabet.txt"

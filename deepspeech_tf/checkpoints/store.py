@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from deepspeech_tf import files, runlog
-from deepspeech_tf.checkpoints import archive
+from deepspeech_tf import files
+from deepspeech_tf.checkpoints import archive, runlog
 from deepspeech_tf.checkpoints.archive import Checkpoint, DamagedCheckpoint
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import log

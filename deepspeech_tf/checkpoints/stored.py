@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from deepspeech_tf.alphabet import Alphabet
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
+from deepspeech_tf.data.alphabet import Alphabet
 
 Frames = TypeVar("Frames", int, np.ndarray)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.checkpoints.stored import StoredModel
+from deepspeech_tf.data.alphabet import Alphabet
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _FOR_TEXT_ONLY = ("arpa_order", "top_k", "prune_count", "normalize_text")
 
 
 def _build(invocation: Invocation) -> None:
-    from deepspeech_tf.lm.build import build_scorer
+    from deepspeech_tf.decoding.lm.build import build_scorer
 
     options = invocation.section(ScorerOptions)
     if options.arpa and (unused := [f"--{name}" for name in _FOR_TEXT_ONLY if name in invocation.given]):

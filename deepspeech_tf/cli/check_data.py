@@ -1,7 +1,8 @@
 """`check_data`: all that is wrong with a corpus, without loading TensorFlow."""
 
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.data import DataOptions, TextOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.console import log
@@ -11,10 +12,10 @@ _NETWORK_SIZES = options_by_name([ModelOptions]).keys() - {"model", "stride"}
 
 
 def _check_data(invocation: Invocation) -> None:
-    from deepspeech_tf.alphabet import typed_alphabet
-    from deepspeech_tf.manifests.check import check_corpus, describe_set
-    from deepspeech_tf.manifests.corpus import alphabet_from_data, read_listings
-    from deepspeech_tf.manifests.split import with_auto_split
+    from deepspeech_tf.data.alphabet import typed_alphabet
+    from deepspeech_tf.data.manifests.check import check_corpus, describe_set
+    from deepspeech_tf.data.manifests.listing import alphabet_from_data, read_listings
+    from deepspeech_tf.data.manifests.split import with_auto_split
 
     config = invocation.config()
     data = with_auto_split(config.data)

@@ -8,8 +8,8 @@ from deepspeech_tf.errors import UserError
 
 
 def _doctor(invocation: Invocation) -> int:
-    from deepspeech_tf.doctor import render
-    from deepspeech_tf.doctor.diagnosis import diagnose
+    from deepspeech_tf.tools.doctor import render
+    from deepspeech_tf.tools.doctor.diagnosis import diagnose
 
     options = invocation.section(DoctorOptions)
     if options.json and options.markdown:

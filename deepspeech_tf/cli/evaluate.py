@@ -3,8 +3,9 @@
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.cli.train import run_job
 from deepspeech_tf.config.checkpoints import CheckpointOptions
-from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.data import DataOptions, TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.inference import DecodingOptions, TestOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.errors import UserError

@@ -2,9 +2,10 @@
 
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.checkpoints import CheckpointOptions
-from deepspeech_tf.config.data import FeatureOptions, TextOptions
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_of

@@ -10,8 +10,8 @@ from deepspeech_tf.errors import UserError
 def _import(invocation: Invocation) -> None:
     if len(invocation.arguments) != 1:
         raise UserError("Name one folder, that of a Common Voice language: import_cv2 cv-corpus/ru")
-    from deepspeech_tf.importers.common_voice import import_common_voice
-    from deepspeech_tf.importers.output import summary
+    from deepspeech_tf.data.importers.common_voice import import_common_voice
+    from deepspeech_tf.data.importers.output import summary
 
     folder = Path(invocation.arguments[0]).expanduser()
     general, own = invocation.section(ImportOptions), invocation.section(CommonVoiceOptions)

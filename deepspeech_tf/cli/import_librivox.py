@@ -10,8 +10,8 @@ from deepspeech_tf.errors import UserError
 def _import(invocation: Invocation) -> None:
     if len(invocation.arguments) != 1:
         raise UserError("Name one folder, which holds the unpacked subsets: import_librivox LibriSpeech")
-    from deepspeech_tf.importers.librispeech import import_librispeech
-    from deepspeech_tf.importers.output import summary
+    from deepspeech_tf.data.importers.librispeech import import_librispeech
+    from deepspeech_tf.data.importers.output import summary
 
     folder = Path(invocation.arguments[0]).expanduser()
     print(summary(import_librispeech(folder, invocation.section(ImportOptions))))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from deepspeech_tf import __version__
 from deepspeech_tf.cli.run import Command
+from deepspeech_tf.devices.machine import keep_freed_memory
 from deepspeech_tf.errors import nearest
-from deepspeech_tf.machine import keep_freed_memory
 
 COMMANDS = (
     "train",

@@ -18,8 +18,8 @@ def _holds_other_than_html(path: Path) -> bool:
 def _report(invocation: Invocation) -> None:
     if not invocation.arguments:
         raise UserError("Name the folder that `train` saved in, or several to compare: report out")
-    from deepspeech_tf.report.page import REPORT_FILE, write_report
-    from deepspeech_tf.runlog import METRICS_FILE
+    from deepspeech_tf.checkpoints.runlog import METRICS_FILE
+    from deepspeech_tf.tools.report.page import REPORT_FILE, write_report
 
     paths = [Path(argument).expanduser() for argument in invocation.arguments]
     folders = list(dict.fromkeys(path.parent if path.name == METRICS_FILE else path for path in paths))

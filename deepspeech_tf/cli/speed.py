@@ -14,10 +14,10 @@ from deepspeech_tf.errors import UserError
 
 
 def _speed(invocation: Invocation) -> None:
-    from deepspeech_tf import augment
-    from deepspeech_tf.manifests.check import SKIPPED_FILE
-    from deepspeech_tf.manifests.corpus import read_listings
-    from deepspeech_tf.manifests.split import with_auto_split
+    from deepspeech_tf.data import augment
+    from deepspeech_tf.data.manifests.check import SKIPPED_FILE
+    from deepspeech_tf.data.manifests.listing import read_listings
+    from deepspeech_tf.data.manifests.split import with_auto_split
 
     config, options = invocation.config(), invocation.section(SpeedOptions)
     config = dataclasses.replace(config, data=dataclasses.replace(with_auto_split(config.data), test_files=()))
@@ -32,7 +32,7 @@ def _speed(invocation: Invocation) -> None:
         files.require_writable(options.trace_dir, "trace_dir", folder=True)
     listings = read_listings(config.data, config.text.normalize_text)
 
-    from deepspeech_tf.speed import measure, verdict
+    from deepspeech_tf.tools.speed import measure, verdict
 
     with tempfile.TemporaryDirectory(prefix="deepspeech-tf-speed-") as folder:
         figures, readings, config = measure.measure(config, listings, options, Path(folder))

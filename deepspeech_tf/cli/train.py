@@ -16,7 +16,7 @@ def _show(result: str) -> None:
 
 def run_job(invocation: Invocation) -> int:
     from deepspeech_tf import preflight
-    from deepspeech_tf.cluster import launch
+    from deepspeech_tf.training.distributed import launch
 
     config = invocation.config()
     if launch.is_for_several(config):

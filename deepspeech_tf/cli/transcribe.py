@@ -6,8 +6,9 @@ from pathlib import Path
 from deepspeech_tf import files
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.checkpoints import CheckpointOptions
-from deepspeech_tf.config.data import FeatureOptions, TextOptions
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.transcribe import TranscribeOptions
@@ -41,7 +42,7 @@ def _keep_reference(target: Path, audio: Path, output: str) -> None:
 
 def _transcribe(invocation: Invocation) -> None:
     from deepspeech_tf import api
-    from deepspeech_tf.audio import reading
+    from deepspeech_tf.data.audio import reading
     from deepspeech_tf.inference import transcript
 
     inputs, options = invocation.arguments, invocation.section(TranscribeOptions)

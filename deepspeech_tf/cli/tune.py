@@ -3,8 +3,9 @@
 from deepspeech_tf.cli import train
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.checkpoints import CheckpointOptions
-from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.data import DataOptions, TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.inherited import InheritedOptions
@@ -32,13 +33,13 @@ def _warn_unused(names: list[str], when: str) -> None:
 def _tune(invocation: Invocation) -> None:
     options, given = invocation.section(TuneOptions), invocation.given
     if options.search_space:
-        from deepspeech_tf.tuning.search import search
+        from deepspeech_tf.tools.tuning.search import search
 
         _warn_unused([name for name in _FOR_WEIGHTS_ONLY if name in given], "with --search_space")
         own = options_by_name([TuneOptions])
         print(search({name: value for name, value in given.items() if name not in own}, options))
     elif given.get("scorer_path"):
-        from deepspeech_tf.tuning.scorer_job import tune_scorer
+        from deepspeech_tf.tools.tuning.scorer_job import tune_scorer
 
         known = options_by_name(COMMAND.all_sections)
         unused = [name for name, value in given.items() if name not in _FOR_WEIGHTS and value != known[name].default]

@@ -14,9 +14,10 @@ from deepspeech_tf.config import models
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.checkpoints import CheckpointOptions, SavingOptions, TransferOptions
 from deepspeech_tf.config.cluster import ClusterOptions
-from deepspeech_tf.config.data import DataOptions, FeatureOptions, TextOptions
+from deepspeech_tf.config.data import DataOptions, TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.inference import DecodingOptions, TestOptions
 from deepspeech_tf.config.inherited import InheritedOptions

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding import kernels
 from deepspeech_tf.decoding.base import Decoder, Hypothesis, Search
 from deepspeech_tf.decoding.lexicon import free_lexicon, scorer_lexicon
+from deepspeech_tf.decoding.lm import kenlm
+from deepspeech_tf.decoding.lm.ngrams import BEGIN
+from deepspeech_tf.decoding.lm.scorer import Scorer, stored_form
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm import kenlm
-from deepspeech_tf.lm.ngrams import BEGIN
-from deepspeech_tf.lm.scorer import Scorer, stored_form
 
 _LOG_FLOOR = float(np.log(np.finfo(np.float32).tiny))
 _LEADING_SILENCE = float(np.log(0.999))  # the search starts once the blank is less likely than this

@@ -1,9 +1,9 @@
 """Decoding options -> a decoder."""
 
-from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.scorer import MAX_WEIGHT
 from deepspeech_tf.console import log
+from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.errors import UserError
@@ -35,7 +35,7 @@ def build_decoder(options: DecodingOptions, alphabet: Alphabet) -> Decoder:
 
     # Imported here, since greedy decoding should not wait for Numba.
     from deepspeech_tf.decoding.beam import BeamDecoder
-    from deepspeech_tf.lm.load import load_scorer
+    from deepspeech_tf.decoding.lm.load import load_scorer
 
     scorer = load_scorer(options.scorer_path, alphabet) if options.scorer_path else None
     return BeamDecoder(

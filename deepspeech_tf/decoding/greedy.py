@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.base import Decoder, Hypothesis, Search
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deepspeech_tf.compiling import compiled
-from deepspeech_tf.lm.ngrams import MAX_ORDER
+from deepspeech_tf.decoding.lm.ngrams import MAX_ORDER
 
 UNKNOWN_LOG_PROB = -1000.0  # DeepSpeech's, for a word that the model lacks
 

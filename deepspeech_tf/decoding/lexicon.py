@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deepspeech_tf.alphabet import Alphabet
 from deepspeech_tf.console import count, log
+from deepspeech_tf.data.alphabet import Alphabet
+from deepspeech_tf.decoding.lm.fst import WordTree
+from deepspeech_tf.decoding.lm.scorer import Scorer, require_space
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.lm.fst import WordTree
-from deepspeech_tf.lm.scorer import Scorer, require_space
 
 # `word` is the n-gram model's number for the word that the arc completes, or -1 if it completes none.
 ARC = np.dtype([("label", np.int32), ("target", np.int32), ("word", np.int32)])

@@ -7,8 +7,8 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import count
+from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.corpus import ClipSet
 
 # A GPU that is full often fails in these words, and not as "resource exhausted".
 _LIKELY_MEMORY = (

@@ -11,10 +11,10 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.config.devices import DeviceOptions, choose_gpus
 from deepspeech_tf.config.models import ModelOptions, is_recurrent
 from deepspeech_tf.console import count, log, native_noise_hidden
+from deepspeech_tf.devices.machine import cpu_has_bfloat16, cpu_name, usable_cores
 from deepspeech_tf.devices.precision import Hardware, choose_precision
-from deepspeech_tf.doctor import startup
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.machine import cpu_has_bfloat16, cpu_name, usable_cores
+from deepspeech_tf.tools.doctor import startup
 
 R = TypeVar("R")
 Connect = Callable[[Sequence[int]], Any]  # the cards in use, if any -> a strategy

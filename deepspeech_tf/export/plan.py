@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deepspeech_tf import files
-from deepspeech_tf.checkpoints import contract
+from deepspeech_tf.checkpoints.original import contract
+from deepspeech_tf.checkpoints.original.tf1_folder import prefixes_in
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.checkpoints.tf1_folder import prefixes_in
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.models import describe_network, size_flag
 from deepspeech_tf.console import log

@@ -4,11 +4,11 @@ import functools
 from pathlib import Path
 
 from deepspeech_tf import files
-from deepspeech_tf.audio import features
-from deepspeech_tf.audio.features import CONTEXT_FRAMES, LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.checkpoints.contract import WINDOW_FRAMES, label_bytes
+from deepspeech_tf.checkpoints.original.contract import WINDOW_FRAMES, label_bytes
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.data import features
+from deepspeech_tf.data.features import CONTEXT_FRAMES, LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
 from deepspeech_tf.export.plan import SAVED_MODEL_STAMP, STAMP
 from deepspeech_tf.export.usage import suits_old_clients
 from deepspeech_tf.models.build import named_weights

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from flatbuffers import flexbuffers
 
-from deepspeech_tf.audio.features import LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
-from deepspeech_tf.checkpoints import contract
-from deepspeech_tf.checkpoints.schemas import tflite as schema
+from deepspeech_tf.checkpoints.original import contract
+from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
+from deepspeech_tf.data.features import LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
 from deepspeech_tf.export.flatbuffer import GraphWriter
 from deepspeech_tf.export.plan import STAMP
 from deepspeech_tf.models.deepspeech1 import LAYER_NORM_EPSILON

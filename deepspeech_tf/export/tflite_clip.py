@@ -8,16 +8,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from deepspeech_tf.checkpoints import contract
-from deepspeech_tf.checkpoints.schemas import tflite as schema
+from deepspeech_tf.checkpoints.original import contract
+from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.export.flatbuffer import GraphWriter
 from deepspeech_tf.export.plan import STAMP
 from deepspeech_tf.export.tflite import INT8_DEQUANTIZE_VERSION, Network, quantize
 from deepspeech_tf.export.tflite_features import add_features
-from deepspeech_tf.kernels.normalization import EPSILON
 from deepspeech_tf.models.jasper import Row, rows_of
+from deepspeech_tf.ops.normalization import EPSILON
 
 
 class _ClipNetwork(Network):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from deepspeech_tf.audio import features
-from deepspeech_tf.checkpoints.schemas import tflite as schema
-from deepspeech_tf.config.data import FeatureOptions
+from deepspeech_tf.checkpoints.original.schemas import tflite as schema
+from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.data import features
 from deepspeech_tf.export.flatbuffer import GraphWriter
 
 

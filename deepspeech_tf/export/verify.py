@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from deepspeech_tf.audio import features
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.checkpoints import contract
-from deepspeech_tf.checkpoints.schemas import SavedModel
+from deepspeech_tf.checkpoints.original import contract
+from deepspeech_tf.checkpoints.original.schemas import SavedModel
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import native_noise_hidden
+from deepspeech_tf.data import features
 from deepspeech_tf.errors import UserError
 
 # The most that log-probabilities may differ from the checkpoint's, as a share of their spread.

@@ -20,8 +20,8 @@ from deepspeech_tf.export.plan import STAMP, Targets, check_possible, is_our_exp
 from deepspeech_tf.export.saved_model import ALPHABET_ASSET, write_saved_model
 from deepspeech_tf.export.tflite import build_tflite
 from deepspeech_tf.export.tflite_clip import build_clip_tflite
-from deepspeech_tf.kernels import native
 from deepspeech_tf.models.build import build_model
+from deepspeech_tf.ops import native
 
 
 def export_model(

@@ -11,15 +11,15 @@ from deepspeech_tf import console
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.config.inference import TestOptions
 from deepspeech_tf.console import count, log
+from deepspeech_tf.data import batching
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.pipeline import Batch, Pipeline, batch_spec
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.inference import scoring
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
-from deepspeech_tf.inputs import batching
-from deepspeech_tf.inputs.pipeline import Batch, Pipeline, batch_spec
-from deepspeech_tf.kernels.ctc import ctc_loss
-from deepspeech_tf.manifests.corpus import ClipSet
+from deepspeech_tf.ops.ctc import ctc_loss
 
 
 def pooled(name: str, results: Sequence[ClipResult], decoder: Decoder) -> Evaluation:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rapidfuzz.distance import Levenshtein
 
 from deepspeech_tf import files
-from deepspeech_tf.runlog import finite_or_null
+from deepspeech_tf.checkpoints.runlog import finite_or_null
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from deepspeech_tf import text
-from deepspeech_tf.alphabet import Alphabet
+from deepspeech_tf.data import text
+from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.base import Hypothesis
 
 # One line of subtitles, as broadcasters advise.

@@ -9,11 +9,11 @@ import numpy as np
 import soxr
 
 from deepspeech_tf import console
-from deepspeech_tf.audio import reading
-from deepspeech_tf.audio.pauses import LONGEST_S, PauseSplitter, Piece
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import log
+from deepspeech_tf.data.audio import reading
+from deepspeech_tf.data.audio.pauses import LONGEST_S, PauseSplitter, Piece
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from deepspeech_tf.audio import features, pauses
-from deepspeech_tf.audio.features import CONTEXT_FRAMES
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.data import batching, features
+from deepspeech_tf.data.audio import pauses
+from deepspeech_tf.data.features import CONTEXT_FRAMES
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.transcript import Word, timed_words
-from deepspeech_tf.inputs import batching
 
 
 def can_stream(spec: ModelSpec) -> bool:

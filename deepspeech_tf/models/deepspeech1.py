@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from deepspeech_tf.audio.features import CONTEXT_FRAMES
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.models import DropoutOptions, ModelOptions
-from deepspeech_tf.kernels import native
-from deepspeech_tf.kernels.dropout import clipped_relu_with_dropout, dropout_factors
-from deepspeech_tf.kernels.recurrent import FastLSTM
+from deepspeech_tf.data.features import CONTEXT_FRAMES
 from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.ops import native
+from deepspeech_tf.ops.dropout import clipped_relu_with_dropout, dropout_factors
+from deepspeech_tf.ops.recurrent import FastLSTM
 
 LAYER_NORM_EPSILON = 1e-12  # DeepSpeech's; Keras's default of 1e-3 moves the logits by 0.6
 _TENSOR_CORE_MULTIPLE = 8

@@ -5,11 +5,11 @@ from typing import Any
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.models import DropoutOptions, ModelOptions
-from deepspeech_tf.kernels.convolution import Filter, convolve_2d
-from deepspeech_tf.kernels.dropout import dropout_factors
-from deepspeech_tf.kernels.normalization import Activation
-from deepspeech_tf.kernels.recurrent import FastGRU, FastLSTM
 from deepspeech_tf.models.layers import Composite, Normalized, Output, TrainPass, pass_for, zero_padding
+from deepspeech_tf.ops.convolution import Filter, convolve_2d
+from deepspeech_tf.ops.dropout import dropout_factors
+from deepspeech_tf.ops.normalization import Activation
+from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
 
 LOOKAHEAD_FRAMES = 20  # the current one and those after it
 

@@ -9,9 +9,9 @@ import numpy as np
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.models import DropoutOptions, ModelOptions
-from deepspeech_tf.kernels.convolution import Filter
-from deepspeech_tf.kernels.normalization import Activation
 from deepspeech_tf.models.layers import Composite, Normalized, Output, TrainPass, pass_for, zero_padding
+from deepspeech_tf.ops.convolution import Filter
+from deepspeech_tf.ops.normalization import Activation
 
 
 class Row(NamedTuple):

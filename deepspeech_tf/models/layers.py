@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.kernels.convolution import Filter
-from deepspeech_tf.kernels.normalization import Activation, Moments, normalize
+from deepspeech_tf.ops.convolution import Filter
+from deepspeech_tf.ops.normalization import Activation, Moments, normalize
 
 L = TypeVar("L", bound=keras.layers.Layer)
 

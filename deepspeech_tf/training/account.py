@@ -3,14 +3,14 @@
 import dataclasses
 from pathlib import Path
 
-from deepspeech_tf import runlog
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.config.models import describe_network, is_recurrent
 from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.runtime import kernel_name
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.models.build import count_parameters
-from deepspeech_tf.report.run import read_runs
+from deepspeech_tf.tools.report.run import read_runs
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
 from deepspeech_tf.training.meter import Meter

@@ -12,14 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.data.batching import Plan
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.listing import Listing
+from deepspeech_tf.data.pipeline import Draws
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.scoring import Evaluation
-from deepspeech_tf.inputs.batching import Plan
-from deepspeech_tf.inputs.pipeline import Draws
-from deepspeech_tf.manifests.corpus import ClipSet, Listing
 from deepspeech_tf.training import feed
 from deepspeech_tf.training.gauges import Gauges, Work
 from deepspeech_tf.training.origin import Origin

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from deepspeech_tf.console import count
+from deepspeech_tf.data import batching
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.pipeline import Batch, Draws, Pipeline
 from deepspeech_tf.devices.runtime import Runtime
-from deepspeech_tf.inputs import batching
-from deepspeech_tf.inputs.pipeline import Batch, Draws, Pipeline
-from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.training.step import Pass, Share
 
 FILLER = -1

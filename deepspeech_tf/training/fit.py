@@ -11,11 +11,11 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import size_flag
 from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.console import count, log
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inputs.pipeline import Pipeline
-from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.training.feed import Layout, rehearsal_pass
 from deepspeech_tf.training.host_guard import HEADROOM, HostGuard, Trial
 from deepspeech_tf.training.step import TrainStep

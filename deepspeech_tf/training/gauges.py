@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from deepspeech_tf import machine
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
+from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.runtime import Runtime
-from deepspeech_tf.doctor.gpu_meter import GpuMeter, GpuSample
+from deepspeech_tf.tools.doctor.gpu_meter import GpuMeter, GpuSample
 
 T = TypeVar("T")
 

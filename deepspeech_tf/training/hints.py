@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import size_flag
 from deepspeech_tf.config.option import AUTO
-from deepspeech_tf.doctor.gpu_meter import GpuSample
-from deepspeech_tf.machine import peak_memory_bytes, total_memory_bytes, usable_cores
+from deepspeech_tf.devices.machine import peak_memory_bytes, total_memory_bytes, usable_cores
+from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
 
 _INPUT_BOUND_SHARE = 0.15
 _IDLE_GPU_UTILISATION = 0.5

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from deepspeech_tf import machine
 from deepspeech_tf.console import count
+from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.memory import OutOfMemory
 
 HEADROOM = 0.9  # memory fragments as a run goes on

@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 import time
 
-from deepspeech_tf import runlog
 from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.console import log
+from deepspeech_tf.data import batching
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.pipeline import Draws
 from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.errors import Interrupted, UserError
-from deepspeech_tf.inputs import batching
-from deepspeech_tf.inputs.pipeline import Draws
-from deepspeech_tf.manifests.corpus import ClipSet
 from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.training import feed, schedule
 from deepspeech_tf.training.crew import Crew

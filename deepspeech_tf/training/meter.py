@@ -10,9 +10,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from deepspeech_tf import console, machine
+from deepspeech_tf import console
 from deepspeech_tf.console import duration, log
-from deepspeech_tf.doctor.gpu_meter import GpuSample
+from deepspeech_tf.devices import machine
+from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
 from deepspeech_tf.training import hints
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.gauges import Work

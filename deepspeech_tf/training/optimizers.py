@@ -11,7 +11,7 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.training import OptimizerOptions
-from deepspeech_tf.kernels import native
+from deepspeech_tf.ops import native
 from deepspeech_tf.training.packing import packed, unpacked
 
 # Muon's quintic, from Keller Jordan's description of it. A fifth step would cost a quarter more.

@@ -7,10 +7,9 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deepspeech_tf import runlog
-from deepspeech_tf.alphabet import typed_alphabet
-from deepspeech_tf.checkpoints import foreign, sources
+from deepspeech_tf.checkpoints import runlog, sources
 from deepspeech_tf.checkpoints.archive import Checkpoint
+from deepspeech_tf.checkpoints.original import foreign
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import Transfer
@@ -18,8 +17,9 @@ from deepspeech_tf.config.load import RIVALS, Config
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.yaml_file import read_yaml
 from deepspeech_tf.console import count, log
+from deepspeech_tf.data.alphabet import typed_alphabet
+from deepspeech_tf.data.manifests.listing import Listing, alphabet_from_data, transcripts
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.manifests.corpus import Listing, alphabet_from_data, transcripts
 from deepspeech_tf.training.progress import Progress, Tally
 
 _METHOD = ("optimizer", "lr_schedule", "train_batch_seconds", "augment", "speed_factors", "best_by", "average_best")

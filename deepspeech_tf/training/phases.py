@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from deepspeech_tf.backend import tf
+from deepspeech_tf.data.pipeline import Batch, batch_spec
 from deepspeech_tf.devices.runtime import on_replicas
-from deepspeech_tf.inputs.pipeline import Batch, batch_spec
 from deepspeech_tf.models.layers import TrainPass
 from deepspeech_tf.training.step import Pass, TrainStep
 

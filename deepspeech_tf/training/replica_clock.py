@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.kernels import native
+from deepspeech_tf.ops import native
 
 _GPU_TIMED_EVERY = 20  # steps; timing one makes the host wait for the cards
 _FIRST_TIMED = 3

@@ -14,11 +14,12 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import describe_network
 from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.console import duration, log
+from deepspeech_tf.data.manifests.check import check_corpus, describe_set
+from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
+from deepspeech_tf.data.manifests.listing import Listing
+from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inputs.pipeline import Pipeline
-from deepspeech_tf.manifests.check import check_corpus, describe_set
-from deepspeech_tf.manifests.corpus import ClipSet, Corpus, Listing
 from deepspeech_tf.models.build import build_model, count_parameters, load_weights, named_weights
 from deepspeech_tf.training.feed import Layout
 from deepspeech_tf.training.fit import Settle, fit_layout, typed_layout

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.data.pipeline import Batch, batch_spec
 from deepspeech_tf.devices.runtime import on_replicas
-from deepspeech_tf.inputs.pipeline import Batch, batch_spec
-from deepspeech_tf.kernels.ctc import ctc_loss
 from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.ops.ctc import ctc_loss
 from deepspeech_tf.training.loss_scale import LossScale
 from deepspeech_tf.training.optimizers import build_optimizer
 from deepspeech_tf.training.replica_clock import ReplicaClock

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepspeech_tf import files, runlog
-from deepspeech_tf.checkpoints import archive
+from deepspeech_tf import files
+from deepspeech_tf.checkpoints import archive, runlog
 from deepspeech_tf.checkpoints.store import BEST, CheckpointStore
 from deepspeech_tf.console import count, log
 from deepspeech_tf.inference.scoring import Evaluation

@@ -7,7 +7,7 @@ import numpy as np
 
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
-from deepspeech_tf.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.training.crew import Losses
 from deepspeech_tf.training.feed import FILLER
 from deepspeech_tf.training.progress import Tally

@@ -30,11 +30,11 @@ from deepspeech_tf.errors import Interrupted  # noqa: E402
 
 def interface():
     """A sorted list of promises, each a line of text."""
-    from deepspeech_tf.doctor.finding import Finding
-    from deepspeech_tf.doctor.probes.all_reduce import AllReduce
-    from deepspeech_tf.doctor.probes.trials import Trial
     from deepspeech_tf.inference.transcription import Stream, Transcriber
-    from deepspeech_tf.speed.figures import Figures, GpuFigures, Projection
+    from deepspeech_tf.tools.doctor.finding import Finding
+    from deepspeech_tf.tools.doctor.probes.all_reduce import AllReduce
+    from deepspeech_tf.tools.doctor.probes.trials import Trial
+    from deepspeech_tf.tools.speed.figures import Figures, GpuFigures, Projection
 
     promises = set()
     for name in main.COMMANDS:

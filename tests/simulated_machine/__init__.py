@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from deepspeech_tf.doctor.probes.host import ROOT_VARIABLE, VARIABLES
+from deepspeech_tf.tools.doctor.probes.host import ROOT_VARIABLE, VARIABLES
 
 CRASH, HANG = -1, -2
 DRIVER = "570.86.15"

@@ -1,1 +1,0 @@
-"""Audio files -> samples -> features, and the pauses in them. No TensorFlow."""

@@ -1,0 +1,1 @@
+"""The checkpoints and model files of DeepSpeech and Coqui STT."""

@@ -1,0 +1,1 @@
+"""From files of speech and text to batches of features."""

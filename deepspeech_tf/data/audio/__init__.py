@@ -1,0 +1,1 @@
+"""Audio files -> samples, and the pauses in them. No TensorFlow."""

@@ -1,0 +1,24 @@
+"""What an augmentation knows of the clip that it changes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from deepspeech_tf.config.features import FeatureOptions
+
+# In the order applied. The first two hold samples, and the spectrogram is of power. BANDS is cached logmel
+# or spectrogram features standing in for that spectrogram.
+CLIP, SIGNAL, SPECTROGRAM, BANDS, FEATURES = STAGES = ("clip", "signal", "spectrogram", "bands", "features")
+BEFORE_CACHE = (CLIP, SIGNAL, SPECTROGRAM)
+
+
+class Context(NamedTuple):
+    stage: str
+    options: FeatureOptions
+    fewest_frames: int  # that its transcript needs
+    random: np.random.Generator  # this clip's and this augmentation's own
+
+    @property
+    def step_ms(self) -> float:
+        """The time from one sample or frame to the next."""
+        return 1000 / self.options.audio_sample_rate if self.stage in (CLIP, SIGNAL) else self.options.feature_win_step

@@ -1,0 +1,133 @@
+"""Writing an imported corpus, and saying what it holds and what was left out."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from deepspeech_tf import files
+from deepspeech_tf.console import count, duration, log
+from deepspeech_tf.data import text
+from deepspeech_tf.data.alphabet import ENGLISH, Alphabet, build_alphabet
+from deepspeech_tf.data.importers.screening import LeftOut, Screen, Utterance, character_clips
+from deepspeech_tf.data.manifests.csv import write_csv
+from deepspeech_tf.errors import UserError
+
+ALPHABET_FILE = "alphabet.txt"
+LEFT_OUT_FILE = "left_out.txt"
+_RARE_BELOW_CLIPS = 3
+_RARE_BELOW_SHARE = 0.001
+_MOST_CHARACTERS_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Imported:
+    folder: Path
+    sets: Mapping[str, Sequence[Utterance]]  # by the CSV's file name
+    alphabet: Alphabet
+    left_out: Sequence[LeftOut]
+
+    def files_for(self, role: str) -> list[str]:
+        """The CSVs to give to --train_files, --dev_files or --test_files."""
+        if f"{role}.csv" in self.sets:
+            return [f"{role}.csv"]
+        return [name for name in self.sets if f"-{role}" in name]
+
+
+def _line(entry: LeftOut) -> str:
+    where = ", ".join(filter(None, (entry.place, entry.audio_path)))
+    line = f"{where}: {entry.reason}" + (f": {entry.detail}" if entry.detail else "")
+    return "".join(character if character.isprintable() else "?" for character in line)
+
+
+def reasons(left_out: Iterable[LeftOut]) -> str:
+    """How many clips went for each reason, with the first as an example."""
+    groups = defaultdict(list)
+    for entry in left_out:
+        groups[entry.reason].append(entry)
+    lines = []
+    for reason, entries in sorted(groups.items(), key=lambda group: -len(group[1])):
+        example = _line(entries[0]).replace(f": {reason}", "", 1)
+        lines += [f"  {len(entries):>7,}  {reason}", f"           such as {example}"]
+    return "\n".join(lines)
+
+
+def nothing_usable(what: str, screen: Screen, fix: str) -> UserError:
+    why = f" Left out:\n{reasons(screen.left_out)}\n" if screen.left_out else " "
+    return UserError(f"{what} has no usable clip, so nothing was written.{why}{fix}")
+
+
+def write_corpus(folder: Path, sets: Mapping[str, Sequence[Utterance]], screen: Screen, *, english: bool) -> Imported:
+    alphabet = screen.alphabet or build_alphabet(each.transcript for rows in sets.values() for each in rows)
+    if english and not screen.alphabet and set(alphabet.labels) <= set(ENGLISH.labels):
+        alphabet = ENGLISH  # in its order, so that published English models fit with no layer dropped
+    alphabet_path = folder / ALPHABET_FILE
+    is_the_filter = screen.alphabet and alphabet_path.exists() and alphabet_path.samefile(alphabet.origin)
+    names = [*sets] if is_the_filter else [*sets, ALPHABET_FILE]
+    if earlier := [name for name in names if (folder / name).exists()]:
+        log.info("Replacing %s in %s.", ", ".join(earlier), folder)
+    for name, rows in sets.items():
+        write_csv(folder / name, ((each.audio_path, each.transcript) for each in rows))
+    if not is_the_filter:
+        files.write_text(alphabet_path, alphabet.to_text())
+    if screen.left_out:
+        files.write_text(folder / LEFT_OUT_FILE, "".join(f"{_line(entry)}\n" for entry in screen.left_out))
+    else:
+        (folder / LEFT_OUT_FILE).unlink(missing_ok=True)
+    return Imported(folder, sets, alphabet, screen.left_out)
+
+
+def _listed(characters: Sequence[str]) -> str:
+    more = len(characters) - _MOST_CHARACTERS_SHOWN
+    return ", ".join(characters[:_MOST_CHARACTERS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _character_notes(imported: Imported) -> list[str]:
+    clips = {each.audio_path: each for rows in imported.sets.values() for each in rows}
+    counts = character_clips(clips.values())
+    limit = max(_RARE_BELOW_CLIPS, len(clips) * _RARE_BELOW_SHARE)
+    rare = sorted((number, character) for character, number in counts.items() if number < limit)
+    notes = []
+    if rare:
+        shown = _listed([f"{text.describe(character)} in {count(number, 'clip')}" for number, character in rare])
+        notes += [
+            f"Rare characters: {shown}.",
+            "  If any are foreign, --min_character_clips or --filter_alphabet leaves their clips out.",
+        ]
+    trained = character_clips(each for name in imported.files_for("train") for each in imported.sets[name])
+    if trained and (unseen := sorted(counts.keys() - trained.keys())):
+        notes.append(f"In no training clip, so never learnt: {_listed([*map(text.describe, unseen)])}.")
+    return notes
+
+
+def summary(imported: Imported) -> str:
+    width = max(map(len, [*imported.sets, ALPHABET_FILE]))
+    lines = [f"Wrote to {imported.folder}:"]
+    for name, rows in imported.sets.items():
+        length = duration(sum(each.duration_s for each in rows))
+        speakers = count(len({each.speaker for each in rows}), "speaker")
+        lines.append(f"  {name:<{width}}  {count(len(rows), 'clip'):>15}  {length:>9}  {speakers:>15}")
+    lines.append(f"  {ALPHABET_FILE:<{width}}  {count(len(imported.alphabet.labels), 'label'):>15}")
+    if imported.left_out:
+        total = count(len(imported.left_out), "clip")
+        lines += [f"Left out {total}, all listed in {LEFT_OUT_FILE}:", reasons(imported.left_out)]
+    else:
+        lines.append("Left out no clip.")
+    lines += [*_character_notes(imported), "Flags for train:"]
+    flags = {f"{role}_files": imported.files_for(role) for role in ("train", "dev", "test")}
+    words = [
+        f"--{flag} {shlex.quote(','.join(str(imported.folder / name) for name in names))}"
+        for flag, names in {"alphabet_config_path": [ALPHABET_FILE], **flags}.items()
+        if names
+    ]
+    return "\n".join([*lines, "  " + " \\\n  ".join(words)])
+
+
+def require_folder(path: Path, what: str) -> None:
+    if path.is_file():
+        archive = path.name.endswith((".tar", ".tar.gz", ".tgz", ".zip"))
+        fix = "Unpack it first (tar xf), and name" if archive else "Name"
+        raise UserError(f"{path} is a file. {fix} {what}.")
+    if not path.is_dir():
+        raise UserError(f"{path}: there is no such folder. Name {what}.")

@@ -1,0 +1,130 @@
+"""Which clips can be trained on, and why the others cannot."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from deepspeech_tf import console
+from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.config.importing import ImportOptions
+from deepspeech_tf.data import features, text
+from deepspeech_tf.data.alphabet import read_alphabet
+from deepspeech_tf.data.manifests.check import frames_needed
+from deepspeech_tf.data.manifests.probe import Fault, probe_clips
+from deepspeech_tf.data.manifests.sample import Sample
+
+_FEATURES = FeatureOptions()
+_AUDIO_REASONS = {
+    "missing": "audio file is missing",
+    "empty": "audio is empty",
+    "broken": "audio is unreadable",
+    "too long": "too long (--max_duration_s)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    audio_path: str
+    transcript: str
+    speaker: str
+    part: str  # the publisher's set that lists it
+    place: str  # file and line, for messages
+    duration_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    place: str
+    audio_path: str
+    reason: str  # the same words for every clip of a kind
+    detail: str = ""
+
+
+def character_clips(utterances: Iterable[Utterance]) -> Counter[str]:
+    """In how many clips each character but the space occurs."""
+    return Counter(character for each in utterances for character in set(each.transcript) - {" "})
+
+
+def _described(characters: Iterable[str]) -> str:
+    return ", ".join(map(text.describe, list(dict.fromkeys(characters))[:5]))
+
+
+class Screen:
+    """Passes the utterances that can be trained on, and records the rest in `left_out`."""
+
+    def __init__(self, options: ImportOptions, usual_max_duration_s: float = math.inf) -> None:
+        self.options = options
+        self.max_duration_s = options.max_duration_s or usual_max_duration_s
+        self.alphabet = read_alphabet(options.filter_alphabet) if options.filter_alphabet else None
+        self.left_out: list[LeftOut] = []
+
+    def leave_out(self, utterance: Utterance, reason: str, detail: str = "") -> None:
+        self.left_out.append(LeftOut(utterance.place, utterance.audio_path, reason, detail))
+
+    def usable(self, utterances: Iterable[Utterance]) -> list[Utterance]:
+        """Of normalised utterances, those to keep, with their durations. A clip's first listing counts."""
+        spelt = list(self._spelt(self._distinct(utterances)))
+        return self._without_rare_characters(list(self._audible(spelt)))
+
+    def _distinct(self, utterances: Iterable[Utterance]) -> Iterator[Utterance]:
+        places: dict[str, str] = {}
+        for each in utterances:
+            if each.audio_path in places:
+                self.leave_out(each, "listed twice", f"first in {places[each.audio_path]}")
+            else:
+                places[each.audio_path] = each.place
+                yield each
+
+    def _spelt(self, utterances: Iterable[Utterance]) -> Iterator[Utterance]:
+        for each in utterances:
+            if self.options.normalize:
+                plain = text.without_accents(each.transcript, self.alphabet.labels if self.alphabet else ())
+                each = dataclasses.replace(each, transcript=plain)
+            if self.alphabet:
+                reason, unfit = (
+                    "characters outside --filter_alphabet",
+                    self.alphabet.spell(each.transcript)[1],
+                )
+            else:
+                reason = "digits or symbols, whose spoken words are unknown"
+                unfit = [sign for sign in text.unspelt(each.transcript) if sign not in self.options.keep_characters]
+            if not each.transcript:
+                self.leave_out(each, "no words in the transcript")
+            elif "\ufffd" in each.transcript:
+                self.leave_out(each, "text damaged by a wrong encoding")
+            elif unfit:
+                self.leave_out(each, reason, _described(unfit))
+            else:
+                yield each
+
+    def _audible(self, utterances: Sequence[Utterance]) -> Iterator[Utterance]:
+        probes = probe_clips((Sample(each.audio_path, "", "", 0) for each in utterances), _FEATURES.audio_sample_rate)
+        shown = console.progress(probes, "Checking audio", len(utterances))
+        for each, (_, probe) in zip(utterances, shown, strict=True):
+            if isinstance(probe, Fault):
+                self.leave_out(each, _AUDIO_REASONS[probe.kind], probe.cause)
+                continue
+            duration_s = probe.num_samples / _FEATURES.audio_sample_rate
+            labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
+            # CTC puts a blank between the two halves of a doubled letter.
+            needed = frames_needed(labels)
+            frames = features.count_frames(probe.num_samples, _FEATURES)
+            if duration_s > self.max_duration_s:
+                self.leave_out(each, _AUDIO_REASONS["too long"], f"{duration_s:.1f} s")
+            elif frames < needed:
+                self.leave_out(each, "too short for the transcript", f"{frames} frames, and it needs {needed}")
+            else:
+                yield dataclasses.replace(each, duration_s=duration_s)
+
+    def _without_rare_characters(self, utterances: list[Utterance]) -> list[Utterance]:
+        counts = character_clips(utterances)
+        rare = {character for character, clips in counts.items() if clips < self.options.min_character_clips}
+        kept = []
+        for each in utterances:
+            if found := rare.intersection(each.transcript):
+                self.leave_out(each, "rare characters (--min_character_clips)", _described(sorted(found)))
+            else:
+                kept.append(each)
+        return kept

@@ -1,0 +1,43 @@
+"""The usable clips of each set, once checked."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deepspeech_tf.data.manifests.index import Selection
+from deepspeech_tf.data.manifests.sample import Sample
+
+
+@dataclass(frozen=True)
+class ClipSet:
+    """Usable clips, shortest first unless the set is reversed."""
+
+    role: str
+    name: str
+    samples: Sequence[Sample]
+    frames: np.ndarray  # [clips]
+    seconds: np.ndarray  # [clips]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def select(self, indices: np.ndarray) -> "ClipSet":
+        samples = Selection(self.samples, indices)
+        return ClipSet(self.role, self.name, samples, self.frames[indices], self.seconds[indices])
+
+    def fingerprint(self) -> str:
+        """Changes with the clips' lengths or texts, but not when the corpus moves to another folder."""
+        digest = hashlib.sha256(self.frames.astype("<i8").tobytes())
+        for sample in self.samples:
+            digest.update(sample.transcript.encode() + b"\n")
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sets: list[ClipSet]
+
+    def with_role(self, *roles: str) -> list[ClipSet]:
+        return [each for each in self.sets if each.role in roles]

@@ -1,0 +1,193 @@
+"""DeepSpeech's CSV, as programs and spreadsheets save it."""
+
+import csv
+import io
+import itertools
+import os
+import re
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from deepspeech_tf import files
+from deepspeech_tf.console import log
+from deepspeech_tf.data import text
+from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.errors import UserError
+
+HEADER = ("wav_filename", "wav_filesize", "transcript")
+HEADER_SEARCH_LINES = 20
+_MAX_FAULTS_SHOWN = 10
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+_AUDIO_PATH_CELL = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([,;\t|]|$)", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#[¿¡]?[\w/]+[?!]|#N/A|Err:\d{3}")  # Excel translates them
+
+
+def column_name(cell: str) -> str:
+    return re.sub("[ -]", "_", text.clean(cell).lower())
+
+
+def _column_names(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [*map(column_name, cells)]
+
+
+def _find_header(path: str, lines: Iterator[str], labelled: bool) -> tuple[int, str, list[str]]:
+    """Reads up to the header, past any title. Returns its line number, the delimiter and the names."""
+    first = ""
+    needed = {"wav_filename", "transcript"} if labelled else {"wav_filename"}
+    for number, line in enumerate(itertools.islice(lines, HEADER_SEARCH_LINES), 1):
+        first = first or line.strip()
+        for delimiter in ",;\t|":
+            names = _column_names(line[:10_000].replace("\0", ""), delimiter)
+            if needed <= set(names):
+                for name in ("wav_filename", "transcript"):
+                    if names.count(name) > 1:
+                        raise UserError(f"{path}, line {number}: two columns are named {name}. Keep one.")
+                return number, delimiter, names
+    if first.startswith("client_id"):
+        raise UserError(f"{path} is a Common Voice table. Turn it into CSVs with import_cv2.")
+    found = f"it starts with {first[:100]!r}" if first else "the file is empty"
+    raise UserError(
+        f"{path}, line 1: expected a header with the columns wav_filename and transcript, but {found}. "
+        f'Make the first line "{",".join(HEADER)}"; the size column may be left out.'
+    )
+
+
+def _locate(folder: str, cell: str) -> str:
+    """The audio's path. Windows separators, the other Unicode form and no invisible marks are tried if need be."""
+    path = os.path.join(folder, os.path.expanduser(cell) if cell.startswith("~") and "\0" not in cell else cell)
+    if ("\\" in cell or not cell.isascii()) and not os.path.exists(path):
+        slashed = text.remove_invisible(cell).replace("\\", "/")
+        for spelling in (
+            slashed,
+            unicodedata.normalize("NFC", slashed),
+            unicodedata.normalize("NFD", slashed),
+        ):
+            if os.path.exists(other := os.path.join(folder, spelling)):
+                return other
+    return path
+
+
+def read_csv(path: str) -> list[Sample]:
+    """The rows in file order. Relative audio paths start at the CSV's folder."""
+    return list(iterate_csv(path))
+
+
+def iterate_csv(path: str, labelled: bool = True) -> Iterator[Sample]:
+    """As `read_csv`, a row at a time. Faulty rows are reported together, at the end."""
+    lines = files.read_lines(path, newline="")
+    header_line, delimiter, names = _find_header(path, lines, labelled)
+    table = _Table(path, delimiter, names)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = header_line + 1
+    try:
+        for row in rows:
+            if sample := table.sample(row, line):
+                yield sample
+            line = header_line + rows.line_num + 1
+    except csv.Error:
+        table.fault(line, f'a cell is over {csv.field_size_limit():,} characters long. Is a " never closed?')
+    table.finish()
+
+
+class _Table:
+    """The rows under one header."""
+
+    def __init__(self, path: str, delimiter: str, names: list[str]) -> None:
+        self._path, self._folder, self._delimiter = path, os.path.dirname(path), delimiter
+        self._width = max(index for index, name in enumerate(names) if name) + 1
+        self._audio_column = names.index("wav_filename")
+        self._text_column = names.index("transcript") if "transcript" in names else self._width  # always empty
+        self._header_cells = len(names)
+        self._lengths: Counter[int] = Counter()  # of the rows, in cells
+        self._first_line: dict[int, int] = {}  # of each length
+        self._faults: list[str] = []
+        self._num_faults = 0
+
+    def fault(self, line: int, cause: str) -> None:
+        self._num_faults += 1
+        if self._num_faults <= _MAX_FAULTS_SHOWN:
+            self._faults.append(f"{self._path}, line {line}: {cause}")
+
+    def _too_many_cells(self, line: int, cells: int) -> None:
+        fix = f"Put a transcript that holds {self._delimiter!r} in double quotes."
+        self.fault(line, f"{cells} cells under a header of {self._width}. {fix}")
+
+    def sample(self, row: list[str], line: int) -> Sample | None:
+        cells = [*map(str.strip, row), *[""] * (self._width + 1 - len(row))]
+        audio, transcript = cells[self._audio_column], cells[self._text_column]
+        if any(cells[self._width :]):
+            self._too_many_cells(line, len(row))
+        elif not "".join(cells).isprintable() and any(map(self._swallowed_rows, cells)):
+            self.fault(
+                line,
+                'a " is never closed, so the rows after it are read as part of this one. '
+                'Remove it, or quote the cell and double it ("").',
+            )
+        elif _SPREADSHEET_ERROR.fullmatch(transcript) and not transcript.islower():
+            self.fault(line, f"a spreadsheet took the transcript for a formula, and left {transcript}. Type it again.")
+        elif text.remove_invisible(audio).lower() == "wav_filename":
+            if self._text_column < self._width and column_name(transcript) != "transcript":
+                self.fault(line, "a second header has its columns in another order. Pass the two files apart.")
+            log.info("%s, line %d: passing over a second header.", self._path, line)
+        elif self._is_fragment(row, audio, transcript):
+            fix = "If a line break split a transcript, join the two lines, or put the cell in double quotes."
+            self.fault(line, f"{self._delimiter.join(row)[:60]!r} names no audio file. {fix} Else delete the line.")
+        elif audio or transcript:
+            self._lengths[len(row)] += 1
+            self._first_line.setdefault(len(row), line)
+            return Sample(audio and _locate(self._folder, audio), text.clean(transcript), self._path, line)
+        return None
+
+    def _is_fragment(self, row: list[str], audio: str, transcript: str) -> bool:
+        """Skipping the rest of a broken transcript would leave its other part to be trained on."""
+        if self._text_column == self._width or not (audio or transcript):
+            return False
+        incomplete = len(row) <= max(self._audio_column, self._text_column) or not transcript
+        return incomplete and not _AUDIO_PATH_CELL.search(audio) and not os.path.isfile(_locate(self._folder, audio))
+
+    def _swallowed_rows(self, cell: str) -> bool:
+        for line in cell.splitlines()[1:]:
+            audio = "".join(line.split(self._delimiter)[self._audio_column :][:1]).strip()
+            if _AUDIO_PATH_CELL.search(line) or os.path.isfile(_locate(self._folder, audio)):
+                return True
+        return False
+
+    def finish(self) -> None:
+        # Where an empty column follows the transcript, an unquoted delimiter shows only as a longer row.
+        if self._text_column < self._width - 1 and self._lengths:
+            usual = min(statistics.multimode(self._lengths.elements()))
+            for length, line in self._first_line.items():
+                if length > max(usual, self._header_cells):
+                    self._too_many_cells(line, length)
+                elif length > usual > self._text_column:
+                    log.warning(
+                        "%s, line %d has %d cells, and most rows have %d. If its transcript holds %r, put it in "
+                        "double quotes, or only its first part is used.",
+                        *(self._path, line, length, usual, self._delimiter),
+                    )
+        if self._faults:
+            more = self._num_faults - len(self._faults)
+            raise UserError("\n".join(self._faults + [f"... and {more:,} more."] * (more > 0)))
+
+
+def write_csv(path: str | Path, rows: Iterable[tuple[str | Path, str]]) -> None:
+    """Write (audio path, transcript) rows. Audio within the CSV's folder gets a relative path."""
+    folder = Path(os.path.abspath(path)).parent
+    content = io.StringIO()
+    writer = csv.writer(content, lineterminator="\n")
+    writer.writerow(HEADER)
+    for audio_path, transcript in rows:
+        full = Path(os.path.abspath(audio_path))
+        name = full.relative_to(folder) if full.is_relative_to(folder) else full
+        size = full.stat().st_size if full.is_file() else 0
+        writer.writerow((as_text_cell(name.as_posix()), size, as_text_cell(transcript)))
+    files.write_text(path, content.getvalue())
+
+
+def as_text_cell(value: str) -> str:
+    """A leading space keeps a spreadsheet from running the cell as a formula. Our reader drops it."""
+    return " " + value if value.startswith(("=", "+", "-", "@")) else value

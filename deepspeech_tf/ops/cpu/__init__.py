@@ -1,0 +1,1 @@
+"""Numba kernels for the operations that TensorFlow runs slowly on a CPU."""

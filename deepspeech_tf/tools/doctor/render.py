@@ -1,0 +1,157 @@
+"""A diagnosis as text for a terminal, as JSON, and as Markdown for a forum."""
+
+import json
+import platform
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from deepspeech_tf import __version__, console
+from deepspeech_tf.tools.doctor import privacy
+from deepspeech_tf.tools.doctor.diagnosis import Diagnosis
+from deepspeech_tf.tools.doctor.finding import dotted, size
+from deepspeech_tf.tools.doctor.machine import Machine
+from deepspeech_tf.tools.doctor.probes.framework import Framework
+from deepspeech_tf.tools.doctor.rules import cards, trials
+
+FORMAT_VERSION = 1
+_HEADINGS = {"error": "Problem", "warning": "Warning", "info": "Note"}
+
+Row = tuple[str, str]
+
+
+def summary(diagnosis: Diagnosis) -> str:
+    if diagnosis.verdict == "gpu":
+        name = " and the ".join(diagnosis.tensorflow.gpus)
+        if diagnosis.trials:
+            return f"The GPU is usable: training will run on the {name}."
+        return f"TensorFlow lists the {name}, and nothing speaks against it. No work was tried on it."
+    if diagnosis.verdict == "cpu":
+        why = "as --device cpu asks" if diagnosis.device == "cpu" else "since there is no NVIDIA GPU to use"
+        return f"TensorFlow works. Training will run on the CPU, {why}."
+    return {
+        "no-gpu": "--device gpu cannot be met: there is no NVIDIA GPU to use.",
+        "gpu-unusable": "The NVIDIA GPU cannot be used until the problem above is fixed.",
+        "tensorflow-broken": "TensorFlow does not work, so nothing can be trained, even on the CPU.",
+    }[diagnosis.verdict]
+
+
+def rows(diagnosis: Diagnosis) -> list[Row]:
+    """What was seen at each link of the chain."""
+    found = [*_driver_rows(diagnosis.machine), *_software_rows(diagnosis.machine, diagnosis.tensorflow)]
+    for tried in diagnosis.trials:
+        for trial in tried.done:
+            times = f"{trial.seconds * 1e3:.1f} ms (CPU {trial.cpu_seconds * 1e3:.1f} ms"
+            times += f", first run {console.duration(trial.first_seconds)})"
+            kernel = " with cuDNN" if trial.kernel else ""
+            found.append((f"Trials on {tried.device}", f"{trial.name}{kernel}: {times}, {trials.agreement(trial)}"))
+    if (joined := diagnosis.all_reduce) and not joined.failure:
+        took = f"{size(joined.size_bytes)} in {joined.seconds * 1e3:.1f} ms{' with NCCL' * joined.with_nccl}"
+        link = f"a link of {joined.bytes_per_second * 8 / 1e9:.1f} Gbit/s"
+        found.append(("All-reduce", f"{', '.join(joined.devices)}: {took}, {link}"))
+    return found
+
+
+def _driver_rows(machine: Machine) -> Iterator[Row]:
+    host, cuda = machine.host, machine.cuda
+    system = f"{platform.system()} {host.kernel or platform.release()}{' (WSL)' if host.wsl else ''}"
+    yield "System", f"{system}, Python {platform.python_version()}, deepspeech-tf {__version__}"
+    if host.platform != "linux":
+        return
+    for line in [str(card) for card in host.pci_cards] or ["no NVIDIA card is visible on the PCI bus"]:
+        yield "Hardware", line
+    version = machine.nvml.driver_version or host.module_version
+    yield (
+        "Kernel driver",
+        f"{version}{' (open module)' if host.open_module else ''}" if version else "none seen",
+    )
+    if host.container:
+        yield "Container", f"{host.container}, with {', '.join(host.nodes) or 'no GPU device file'}"
+    for name, value in host.variables.items():
+        yield "Environment", f"{name}={shlex.quote(value)}"
+    serves = f" It serves CUDA up to {cuda.version // 1000}.{cuda.version % 1000 // 10}." if cuda.version else ""
+    yield "libcuda", f"{cuda}{serves}"
+    if (machine.nvml.code != 0 or machine.nvml.failure) and machine.gpu_present:
+        yield "NVML", str(machine.nvml)
+    shown = []
+    for card in cuda.cards:
+        shown.append(machine.nvml.card(card.uuid))
+        yield f"GPU {card.index}", f"{card.name}, compute capability {dotted(card.capability)}"
+        yield f"GPU {card.index}", cards.memory_use(shown[-1]) if shown[-1] else "Its memory cannot be read."
+    for state in machine.nvml.cards:
+        if state not in shown and state.mig_instances is None:
+            what = f"{state.name}. {cards.memory_use(state)}" if state.name else f"NVML returns {state.code}."
+            yield "Not offered", f"nvidia-smi's card {state.index}: {what}"
+
+
+def _software_rows(machine: Machine, seen: Framework) -> Iterator[Row]:
+    build = machine.build
+    if not build.folder and not seen.version:
+        yield "TensorFlow", "not installed"
+        return
+    made_for = "the CPU only"
+    if build.with_cuda:
+        capabilities = ", ".join(map(dotted, build.capabilities))
+        made_for = f"CUDA {dotted(build.cuda)}, cuDNN {dotted(build.cudnn)}, capabilities {capabilities}"
+    versions = f"{seen.version} with Keras {seen.keras_version}" if seen.keras_version else "does not import"
+    yield "TensorFlow", f"{versions}, built for {made_for}"
+    for library in machine.libraries.all:
+        state = "not found" if library.missing else library.error
+        yield (
+            "CUDA libraries",
+            f"{library.name}: {state or f'{dotted(library.version)} {library.path}'.strip()}",
+        )
+    if seen.computes:
+        yield (
+            "Devices",
+            ", ".join(["CPU:0", *(f"GPU:{index} ({name})" for index, name in enumerate(seen.gpus))]),
+        )
+        yield "tensorflow-io", _io_state(seen)
+
+
+def _io_state(seen: Framework) -> str:
+    if seen.io_error or seen.failure:
+        return "broken"
+    if not seen.io_version:
+        return "not installed (it has no wheel after Python 3.12); only --trim_silence needs it"
+    unused = "" if seen.io_compiled else "; its compiled operations do not load, and are not needed"
+    return f"{seen.io_version}, works for --trim_silence{unused}"
+
+
+def _body(diagnosis: Diagnosis) -> str:
+    table = rows(diagnosis)
+    width = max(len(link) for link, _ in table)
+    above = ["", *(link for link, _ in table)]
+    lines = [f"{'' if link == above[n] else link:<{width}}  {text}" for n, (link, text) in enumerate(table)]
+    findings = [f"{_HEADINGS[finding.severity]}: {finding}" for finding in diagnosis.findings]
+    return "\n\n".join(["\n".join(lines), *findings, summary(diagnosis)])
+
+
+def as_text(diagnosis: Diagnosis) -> str:
+    # Process names and other programs' errors are quoted, and must not steer the terminal.
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", _body(diagnosis))
+
+
+def as_json(diagnosis: Diagnosis) -> str:
+    report: dict[str, object] = {
+        "version": FORMAT_VERSION,
+        "verdict": diagnosis.verdict,
+        "summary": summary(diagnosis).replace("the problem above", "the first finding"),
+        "findings": [asdict(finding) for finding in diagnosis.findings],
+        "chain": [{"link": link, "seen": text} for link, text in rows(diagnosis)],
+        "trials": [{"device": each.device, **asdict(trial)} for each in diagnosis.trials for trial in each.done],
+        "all_reduce": None,
+    }
+    if (joined := diagnosis.all_reduce) and not joined.failure:
+        report["all_reduce"] = {name: value for name, value in asdict(joined).items() if name not in ("failure", "log")}
+    return json.dumps(report, indent=2)
+
+
+def as_markdown(diagnosis: Diagnosis) -> str:
+    """All that the machine said goes in one code block, where no forum reads it as markup."""
+    body = privacy.redact(as_text(diagnosis))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+    names = "".join(f", `{finding.id}`" for finding in diagnosis.findings)
+    heading = f"### deepspeech-tf doctor\n\nVerdict: **{diagnosis.verdict}** (`--device {diagnosis.device}`){names}"
+    return f"{heading}\n\n{fence}text\n{body}\n{fence}"

@@ -1,0 +1,94 @@
+"""What a run's record amounts to: its epochs, its best, its latest tests, and how it ended."""
+
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deepspeech_tf.checkpoints import runlog
+from deepspeech_tf.tools.report.figures import number
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    position: int  # on the page, which sets its colour
+    config: dict[str, Any]
+    starts: list[Entry]
+    epochs: list[Entry]  # in order, each with a number
+    phases: list[Entry]
+    tests: list[Entry]  # the latest for each file and decoder; `outdated` if training went on after it
+    averages: list[Entry]
+    stop: Entry | None  # None if training is going on, or was killed
+
+    @property
+    def start(self) -> Entry:
+        return self.starts[-1] if self.starts else {}
+
+    @property
+    def best(self) -> Entry:
+        """The epoch of the best checkpoint, or the average that it is. Empty without a dev set."""
+        validated = [epoch for epoch in self.epochs if number(epoch.get("dev_loss")) is not None]
+        marked = [entry for entry in (*validated, *self.averages) if entry.get("best")]
+        marked.sort(key=lambda entry: entry["epoch"])  # an average comes after the epoch that it ends with
+        return marked[-1] if marked else min(validated, key=lambda epoch: epoch["dev_loss"], default={})
+
+    @property
+    def seconds(self) -> float | None:
+        return self.total("train_seconds") + self.total("validation_seconds") or None
+
+    def values(self, key: str) -> list[float]:
+        return [value for epoch in self.epochs if (value := number(epoch.get(key))) is not None]
+
+    def total(self, key: str) -> float:
+        return sum(self.values(key))
+
+    def median(self, key: str) -> float | None:
+        return statistics.median(values) if (values := self.values(key)) else None
+
+    def peak(self, key: str) -> float | None:
+        return max(self.values(key), default=None)
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The last parts of each path: as few as tell different paths apart."""
+    parts = [Path(path).parts for path in paths]
+    size = 1
+    while len({each[-size:] for each in parts}) < len(set(parts)):
+        size += 1
+    return [str(Path(*each[-size:])) for each in parts]
+
+
+def _run(record: runlog.RunRecord, name: str, position: int) -> Run:
+    epochs: dict[float, Entry] = {}
+    tests: dict[str, Entry] = {}
+    stop = None
+    for entry in record.entries:
+        if entry["event"] == "epoch" and number(entry.get("epoch")) is not None:
+            epochs[entry["epoch"]] = entry
+            for test in tests.values():
+                test["outdated"] = True
+        elif entry["event"] == "test":
+            tests[repr((entry.get("file"), entry.get("decoder")))] = dict(entry)
+        elif entry["event"] in ("start", "stop"):
+            stop = entry if entry["event"] == "stop" else None
+    return Run(
+        name=name,
+        position=position,
+        config={str(key): value for key, value in record.config.items()},
+        starts=record.events("start"),
+        epochs=[epochs[key] for key in sorted(epochs)],
+        phases=record.events("phases"),
+        tests=list(tests.values()),
+        averages=[entry for entry in record.events("average") if number(entry.get("epoch")) is not None],
+        stop=stop,
+    )
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    names = short_names([os.path.abspath(folder) for folder in folders])
+    return [_run(runlog.read_run(Path(folder)), names[at], at) for at, folder in enumerate(folders)]
