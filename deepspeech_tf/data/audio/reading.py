@@ -1,6 +1,7 @@
 """Audio files -> mono float32 samples at the model's rate. The format is recognised by content."""
 
 import contextlib
+import hashlib
 import io
 import os
 from collections.abc import Iterator
@@ -43,11 +44,23 @@ class AudioError(UserError):
         self.cause = cause
 
 
+class EndsEarly(AudioError):
+    """Part of the recording is lost. `stream_audio` raises it only after it has yielded all that is there."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, "broken", cause)
+
+
 @dataclass(frozen=True)
 class Clip:
     samples: np.ndarray  # float32 [samples], at the rate that was asked for
     file_rate: int
     file_channels: int
+
+    @property
+    def content_id(self) -> int:
+        """64 bits that are equal for copies, links and lossless conversions of the same audio."""
+        return int.from_bytes(hashlib.sha1(self.samples.tobytes()).digest()[:8])
 
 
 def _unreadable(head: bytes, error: Exception) -> str:
@@ -69,7 +82,9 @@ class _Sound(soundfile.SoundFile):
 
 
 @contextlib.contextmanager
-def _opened(source: str | Path | bytes, name: str) -> Iterator[_Sound]:
+def _opened(source: str | Path | bytes | BinaryIO, name: str) -> Iterator[_Sound]:
+    if not isinstance(source, str | Path | bytes):
+        source = source.read()
     try:
         file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -138,10 +153,11 @@ def too_long(name: str) -> AudioError:
     return AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into shorter clips")
 
 
-def stream_audio(path: str | Path, rate: int) -> Iterator[np.ndarray]:
+def stream_audio(source: str | Path | bytes | BinaryIO, rate: int, name: str | None = None) -> Iterator[np.ndarray]:
     """A file of any length, a few seconds at a time."""
-    with _opened(path, str(path)) as sound:
-        yield from _blocks(sound, str(path), rate)
+    name = name or str(getattr(source, "name", "the audio") if hasattr(source, "read") else source)
+    with _opened(source, name) as sound:
+        yield from _blocks(sound, name, rate)
 
 
 def read_audio(source: str | Path | bytes, rate: int, name: str | None = None) -> Clip:

@@ -92,6 +92,7 @@ def _check_set(
     formats: Counter[tuple[int, int]],
 ) -> tuple[ClipSet, list[_Skip]]:
     usable, lengths, frames, skips = array("i"), array("i"), array("i"), []
+    content_ids, bandwidths = array("Q"), array("f")
     probes = probe_clips(listing.samples, features.audio_sample_rate)
     shown = console.progress(probes, f"Checking the {listing.role} clips", len(listing.samples))
     for index, (sample, probe) in enumerate(shown):
@@ -105,9 +106,19 @@ def _check_set(
             usable.append(index)
             lengths.append(result.num_samples)
             frames.append(count_frames(result.num_samples, features))
+            content_ids.append(result.content_id)
+            bandwidths.append(result.bandwidth_hz)
             formats[result.file_rate, result.file_channels] += 1
     samples, seconds = Selection(listing.samples, np.array(usable)), np.array(lengths) / features.audio_sample_rate
-    clips = ClipSet(listing.role, listing.name, samples, np.array(frames, np.int32), seconds)
+    clips = ClipSet(
+        listing.role,
+        listing.name,
+        samples,
+        np.array(frames, np.int32),
+        seconds,
+        np.array(content_ids),
+        np.array(bandwidths),
+    )
     return clips.select(np.argsort(lengths, kind="stable")), skips
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,13 +19,17 @@ class ClipSet:
     samples: Sequence[Sample]
     frames: np.ndarray  # [clips]
     seconds: np.ndarray  # [clips]
+    # The check fills in both. They are empty in a set that was made up, to try a model's speed say.
+    content_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # see `Clip.content_id`
+    bandwidth_hz: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def select(self, indices: np.ndarray) -> "ClipSet":
         samples = Selection(self.samples, indices)
-        return ClipSet(self.role, self.name, samples, self.frames[indices], self.seconds[indices])
+        measured = (self.content_ids[indices], self.bandwidth_hz[indices]) if len(self.content_ids) else ()
+        return ClipSet(self.role, self.name, samples, self.frames[indices], self.seconds[indices], *measured)
 
     def fingerprint(self) -> str:
         """Changes with the clips' lengths or texts, but not when the corpus moves to another folder."""

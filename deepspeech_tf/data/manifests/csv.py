@@ -14,7 +14,7 @@ from pathlib import Path
 from deepspeech_tf import files
 from deepspeech_tf.console import log
 from deepspeech_tf.data import text
-from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.manifests.sample import Sample, seconds_text
 from deepspeech_tf.errors import UserError
 
 HEADER = ("wav_filename", "wav_filesize", "transcript")
@@ -174,18 +174,40 @@ class _Table:
             raise UserError("\n".join(self._faults + [f"... and {more:,} more."] * (more > 0)))
 
 
-def write_csv(path: str | Path, rows: Iterable[tuple[str | Path, str]]) -> None:
-    """Write (audio path, transcript) rows. Audio within the CSV's folder gets a relative path."""
+def write_csv(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]]) -> None:
+    """Write samples, or (audio path, transcript) pairs. Audio within the CSV's folder gets a relative path.
+
+    The columns start, end and speaker are written only if a sample has them.
+    """
+    files.write_text(path, csv_text(path, rows))
+
+
+def csv_text(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]]) -> str:
+    """What `write_csv` would write to `path`."""
+    samples = [row if isinstance(row, Sample) else Sample(str(row[0]), row[1], "", 0) for row in rows]
+    columns = list(HEADER)
+    if any(sample.is_segment for sample in samples):
+        columns += ["start", "end"]
+    if any(sample.speaker for sample in samples):
+        columns.append("speaker")
     folder = Path(os.path.abspath(path)).parent
     content = io.StringIO()
-    writer = csv.writer(content, lineterminator="\n")
-    writer.writerow(HEADER)
-    for audio_path, transcript in rows:
-        full = Path(os.path.abspath(audio_path))
+    writer = csv.DictWriter(content, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for sample in samples:
+        full = Path(os.path.abspath(sample.path))
         name = full.relative_to(folder) if full.is_relative_to(folder) else full
-        size = full.stat().st_size if full.is_file() else 0
-        writer.writerow((as_text_cell(name.as_posix()), size, as_text_cell(transcript)))
-    files.write_text(path, content.getvalue())
+        writer.writerow(
+            {
+                "wav_filename": as_text_cell(name.as_posix()),
+                "wav_filesize": full.stat().st_size if full.is_file() else 0,
+                "transcript": as_text_cell(sample.transcript),
+                "start": "" if sample.start is None else seconds_text(sample.start),
+                "end": "" if sample.end is None else seconds_text(sample.end),
+                "speaker": as_text_cell(sample.speaker),
+            }
+        )
+    return content.getvalue()
 
 
 def as_text_cell(value: str) -> str:

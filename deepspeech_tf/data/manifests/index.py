@@ -37,10 +37,13 @@ class SampleIndex(Sequence[Sample]):
             if source is None or (type(sample), sample.manifest) != source[:2]:
                 source = _Source(type(sample), sample.manifest, os.path.join(os.path.dirname(sample.manifest), ""))
                 self._sources.append(source)
-                names = [field.name for field in dataclasses.fields(sample) if field.name not in ("path", "manifest")]
-                others = operator.attrgetter(*names)
+                names = [field.name for field in dataclasses.fields(sample) if not field.kw_only]
+                others = operator.attrgetter(*(name for name in names if name not in ("path", "manifest")))
             path = sample.path.removeprefix(source.folder)
-            self._packed += marshal.dumps((len(self._sources) - 1, path != sample.path, path, *others(sample)))
+            optional = (sample.start, sample.end, sample.speaker)
+            self._packed += marshal.dumps(
+                (len(self._sources) - 1, path != sample.path, path, *optional, *others(sample))
+            )
             self._ends.append(len(self._packed))
 
     def __len__(self) -> int:
@@ -55,9 +58,10 @@ class SampleIndex(Sequence[Sample]):
 
     def _unpacked(self, index: int) -> Sample:
         row = marshal.loads(self._packed[self._ends[index] : self._ends[index + 1]])
-        source, in_folder, path, transcript, *others = row
+        source, in_folder, path, start, end, speaker, transcript, *others = row
         kind, manifest, folder = self._sources[source]
-        return kind(folder + path if in_folder else path, transcript, manifest, *others)
+        path = folder + path if in_folder else path
+        return kind(path, transcript, manifest, *others, start=start, end=end, speaker=speaker)
 
 
 class Selection(Sequence[Sample]):

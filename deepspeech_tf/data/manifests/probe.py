@@ -8,20 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from deepspeech_tf import console, files
+from deepspeech_tf.data.audio.bandwidth import bandwidth_hz
 from deepspeech_tf.data.audio.reading import AudioError
 from deepspeech_tf.data.manifests.cache import ClipCache
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.devices.machine import usable_cores
 
 _CHUNK = 256  # clips in flight, which bounds the memory
-_READER = 2  # raise it when a change to `audio/` refuses more files, or reads any differently
-_RECORD = struct.Struct("<qii")
+_READER = 3  # raise it when a change to `audio/` refuses more files, or reads any differently
+_RECORD = struct.Struct("<qiiQfi")
 
 
 class Probe(NamedTuple):
     num_samples: int  # at the model's rate
     file_rate: int
     file_channels: int
+    content_id: int = 0
+    bandwidth_hz: float = 0.0
+    missing_ms: int = 0  # that its header promises beyond its end
 
     def packed(self) -> bytes:
         return _RECORD.pack(*self)
@@ -45,7 +49,8 @@ def _probe(sample: Sample, rate: int) -> Probe | Fault:
         return Fault(error.kind, error.cause)
     if not clip.samples.any():
         return Fault("empty", "every sample is zero")
-    return Probe(len(clip.samples), clip.file_rate, clip.file_channels)
+    hz = round(bandwidth_hz(clip.samples, rate))
+    return Probe(len(clip.samples), clip.file_rate, clip.file_channels, clip.content_id, hz)
 
 
 def open_cache(rate: int) -> ClipCache:
