@@ -42,6 +42,13 @@ class Decoder(ABC):
         """The words of `transcripts` that this decoder can never write, with how often each occurs."""
         return Counter()
 
+    def seen_sentences(self, transcripts: Iterable[str]) -> int:
+        """How many of `transcripts` were in the text that this decoder's scorer was built from.
+
+        It is 0 if only short ones were, such as any text holds. So any other result is worth telling the user.
+        """
+        return 0
+
     def text(self, hypothesis: Hypothesis) -> str:
         return " ".join(self.alphabet.decode(hypothesis.labels).split())
 

@@ -12,6 +12,7 @@ from deepspeech_tf.decoding.lexicon import free_lexicon, scorer_lexicon
 from deepspeech_tf.decoding.lm import kenlm
 from deepspeech_tf.decoding.lm.ngrams import BEGIN
 from deepspeech_tf.decoding.lm.scorer import Scorer, stored_form
+from deepspeech_tf.decoding.seen import count_seen
 from deepspeech_tf.errors import UserError
 
 _LOG_FLOOR = float(np.log(np.finfo(np.float32).tiny))
@@ -66,6 +67,9 @@ class BeamDecoder(Decoder):
         writable = np.isin(numbers, self.lexicon.arcs["word"]) & (numbers > 0)
         known = {unit for unit, found in zip(distinct, writable, strict=True) if found}
         return Counter({word: times for word, times in words.items() if not known.issuperset(units[word])})
+
+    def seen_sentences(self, transcripts: Iterable[str]) -> int:
+        return 0 if self.scorer is None else count_seen(self.scorer, self.alphabet, transcripts)
 
     def log_probs(self, logits: np.ndarray) -> np.ndarray:
         """Log-softmax, with -inf for the labels that the cutoffs rule out. The blank always stays."""

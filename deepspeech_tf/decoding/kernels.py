@@ -144,6 +144,17 @@ def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
 
 
 @compiled
+def has_ngram(model: LanguageModel, words: np.ndarray) -> bool:
+    """Does the model list this n-gram itself, so that it need not back off?"""
+    entry = key = np.int64(words[-1])
+    for length in range(1, len(words)):
+        entry, key = _extend_left(model, length, entry, key, words[-1 - length])
+        if entry < 0:
+            return False
+    return True
+
+
+@compiled
 def _log_add(one: float, other: float) -> float:
     larger, smaller = max(one, other), min(one, other)
     return larger + math.log1p(math.exp(smaller - larger)) if smaller > larger - 30 else larger
