@@ -3,6 +3,7 @@
 import ipaddress
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,9 +28,8 @@ class Task:
 
     @property
     def name(self) -> str:
-        return {"chief": "the chief", "worker": f"worker {self.index}", "ps": f"parameter server {self.index}"}[
-            self.job
-        ]
+        names = {"chief": "the chief", "worker": f"worker {self.index}", "ps": f"parameter server {self.index}"}
+        return names[self.job]
 
     @property
     def address(self) -> str:
@@ -42,7 +42,7 @@ class Task:
 @dataclass(frozen=True)
 class Topology:
     strategy: str
-    tasks: tuple[Task, ...]  # the one that leads comes first, then the workers, in TensorFlow's order
+    tasks: tuple[Task, ...]  # the chief comes first, then the workers, in TensorFlow's order
     me: Task
 
     @property
@@ -51,7 +51,7 @@ class Topology:
 
     @property
     def workers(self) -> list[Task]:
-        """Those that compute gradients."""
+        """The tasks that compute gradients."""
         return [task for task in self.tasks if task.job == "worker" or self.strategy == SYNCHRONOUS]
 
     @property
@@ -64,7 +64,7 @@ class Topology:
 
 
 def roles(strategy: str, tasks: int, servers: int) -> list[str]:
-    """The job of each of so many tasks."""
+    """The job of each task, in the order of their ranks."""
     if strategy == SYNCHRONOUS:
         return ["worker"] * tasks
     return ["chief", *["ps"] * servers, *["worker"] * (tasks - servers - 1)]
@@ -82,15 +82,29 @@ def find(options: ClusterOptions, variables: Mapping[str, str]) -> Topology:
         return _checked(options.wanted, _parsed(variables["TF_CONFIG"]))
     if "SLURM_STEP_NODELIST" in variables:
         return _checked(options.wanted, _from_slurm(options, variables))
-    srun = "This is a Slurm job, so start the command with srun. Otherwise s" if "SLURM_JOB_ID" in variables else "S"
+    advice = "Set TF_CONFIG"
+    if "SLURM_JOB_ID" in variables:
+        advice = "This is a Slurm job, so start the command with srun. Otherwise set TF_CONFIG"
     raise UserError(
-        f"--strategy {options.wanted} needs to know the other processes. {srun}et TF_CONFIG, as in '{_EXAMPLE}', "
+        f"--strategy {options.wanted} needs to know the other processes. {advice}, as in '{_EXAMPLE}', "
         "or pass --local_workers 2 to start them all on this machine."
     )
 
 
+def _in_slurm_shell(variables: Mapping[str, str]) -> bool:
+    """Under `srun --ntasks 4 --pty bash` Slurm counts four tasks, but what is typed there runs only once."""
+    if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    # The tasks of an srun that is typed in that shell inherit its variables, but have no terminal.
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def siblings(variables: Mapping[str, str]) -> str:
-    """What says that this command is one of several, if anything does."""
+    """The evidence that this command was started as one of several, or "" if there is none."""
     if variables.get("TF_CONFIG", "").strip():
         cluster = _parsed(variables["TF_CONFIG"]).get("cluster")
         tasks = (
@@ -99,6 +113,8 @@ def siblings(variables: Mapping[str, str]) -> str:
         if tasks > 1:
             return f"TF_CONFIG names {tasks} processes"
     starters = {"SLURM_STEP_NUM_TASKS": "Slurm", "HOROVOD_SIZE": "Horovod", "OMPI_COMM_WORLD_SIZE": "MPI"}
+    if _in_slurm_shell(variables):
+        del starters["SLURM_STEP_NUM_TASKS"]
     for name, starter in starters.items():
         if re.fullmatch("[0-9]{1,9}", value := variables.get(name, "")) and int(value) > 1:
             return f"{starter} has started this command {value} times ({name})"
