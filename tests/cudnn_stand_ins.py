@@ -1,4 +1,4 @@
-"""Plain ops with the documented behaviour of the cuDNN ops, so that the code around those runs with no GPU.
+"""Stand-ins for the cuDNN ops, so that the code around those runs with no GPU.
 
 They say nothing about cuDNN itself.
 """
@@ -35,17 +35,47 @@ def rnn(*, input, input_h, input_c, params, sequence_lengths, rnn_mode, time_maj
     return tf.where(live, hs, tf.zeros_like(hs)), hs[-1:], cs[-1:], None, None
 
 
+def _forward(log_probs, states):
+    """The log probability of the paths that are in each state at each frame, that frame's own included."""
+    emitted = log_probs[:, states]
+    skip = np.where(states[2:] != states[:-2], np.float32(0), np.float32(-np.inf))
+    paths = np.full_like(emitted, -np.inf)
+    paths[0, :2] = emitted[0, :2]
+    for frame in range(1, len(paths)):
+        before, arriving = paths[frame - 1], paths[frame - 1].copy()
+        arriving[1:] = np.logaddexp(arriving[1:], before[:-1])
+        arriving[2:] = np.logaddexp(arriving[2:], before[:-2] + skip)
+        paths[frame] = arriving + emitted[frame]
+    return paths
+
+
+@np.errstate(all="ignore")
+def _default_ctc_kernel(logits, indices, labels, lengths):
+    assert logits.dtype == np.float32 and logits.shape[2] <= 11776 and indices[:, 1].max() < 2047
+    probs = np.exp(logits - logits.max(axis=2, keepdims=True))
+    probs /= probs.sum(axis=2, keepdims=True)
+    losses, gradients = np.empty(len(lengths), np.float32), np.full_like(logits, np.nan)
+    for clip, frames in enumerate(lengths):
+        p, text = probs[:frames, clip], labels[indices[:, 0] == clip]
+        states = np.zeros(2 * len(text) + 1, int)
+        states[1::2] = text
+        alpha, beta = _forward(np.log(p), states), _forward(np.log(p)[::-1], states[::-1])[::-1, ::-1]
+        losses[clip] = -np.logaddexp(alpha[-1, -1], alpha[-1, -2])
+        s = np.full_like(p, -np.inf)  # the logarithm of occupancy times probability
+        for label in set(states):
+            s[:, label] = np.logaddexp.reduce((alpha + beta)[:, states == label], axis=1) + losses[clip]
+        gradients[:frames, clip] = np.where((s == 0) | (p == 0), p, p - np.exp(s) / p)
+    return losses, gradients
+
+
 def ctc(*, inputs, labels_indices, labels_values, sequence_length):
-    """In float32, with the blank first, at most 255 labels, and anything in the gradient past a clip's end."""
-    tf.debugging.assert_less(labels_indices[:, 1], np.int64(255))
-    losses, gradients = tf.raw_ops.CTCLoss(
-        inputs=tf.roll(inputs, -1, axis=2),
-        labels_indices=labels_indices,
-        labels_values=labels_values - 1,
-        sequence_length=sequence_length,
-    )
-    live = tf.transpose(tf.sequence_mask(sequence_length, tf.shape(inputs)[0]))[:, :, None]
-    return losses, tf.where(live, tf.roll(gradients, 1, axis=2), np.nan)
+    """cuDNN 9.10's default kernel in float32, with its limits and its fault: where S is exactly 0, it returns p.
+
+    The blank comes first, and the gradient past a clip's end may hold anything.
+    """
+    arguments = [inputs, labels_indices, labels_values, sequence_length]
+    losses, gradients = tf.numpy_function(_default_ctc_kernel, arguments, [tf.float32, tf.float32], stateful=False)
+    return tf.ensure_shape(losses, inputs.shape[1:2]), tf.ensure_shape(gradients, inputs.shape)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
     python tests/gpu_trials.py gpu|pretend FOLDER
 
 `pretend` keeps this code exercised with no GPU. TensorFlow reports one, and wherever a cuDNN
-op has to run, plain ops stand in for it. That says nothing about cuDNN itself.
+op has to run, a stand-in runs. That says nothing about cuDNN itself.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.models.build import build_model
 from deepspeech_tf.ops.recurrent import FastLSTM
+from deepspeech_tf.tools.doctor.workloads import confident_batch, losses_and_gradient
 from deepspeech_tf.training.step import TrainStep
 
 LENGTHS = [37, 50, 1, 23]
@@ -67,6 +68,19 @@ def lstm_errors(device):
     return {name: float(np.abs(cudnn[name] - cpu[name]).max() / np.abs(cpu[name]).max()) for name in cpu}
 
 
+def ctc_errors(device):
+    """The largest differences from the CPU's kernel, on confident frames and on transcripts of over 255 labels."""
+    errors = {}
+    for name, batch in {"confident": confident_batch(20, 300), "long": confident_batch(20, 1500)}.items():
+        with tf.device("/CPU:0"):
+            expected = losses_and_gradient(*batch, use_cudnn=False)
+        with tf.device(device):
+            found = losses_and_gradient(*batch, use_cudnn=True)
+        for part, ours, theirs in zip(("loss", "gradient"), found, expected, strict=True):
+            errors[f"{name} {part}"] = float(np.abs(ours - theirs).max())
+    return errors
+
+
 def step_operations(config, strategy):
     spec, weights = load_for_use(config)
     with strategy.scope():
@@ -97,6 +111,7 @@ def main(kind, folder):
     found = {"step operations": step_operations(config, strategy)}
     with contextlib.nullcontext() if real else cudnn_stand_ins.standing_in():
         found["lstm errors"] = lstm_errors("/GPU:0" if real else "/CPU:0")
+        found["ctc errors"] = ctc_errors("/GPU:0" if real else "/CPU:0")
         found["loss as received"] = api.evaluate(test_files=options["test_files"], **model)[0].loss
         found["loss after training"] = api.train(**options)[0].loss
     api.train(export_dir=str(folder / "export"), **model)

@@ -11,6 +11,8 @@ from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.tools.doctor.machine import examine
 from helpers import DATA, ROOT, run_script
 
+pytestmark = pytest.mark.slow
+
 LSTM_RESULTS = {
     *("outputs", "streamed outputs", "last h", "last c"),
     *(f"gradient of {name}" for name in ("inputs", "kernel", "recurrent_kernel", "bias")),
@@ -67,6 +69,12 @@ def found(request, tmp_path_factory):
 
 def test_cudnn_equals_the_cpu_kernel_in_outputs_and_gradients(found):
     assert found["lstm errors"] == pytest.approx(dict.fromkeys(LSTM_RESULTS, 0), abs=1e-4)
+
+
+@pytest.mark.parametrize("batch", ["confident", "long"])
+def test_ctc_on_cudnn_equals_the_cpu_kernel(found, batch):
+    assert found["ctc errors"][f"{batch} loss"] < 0.02
+    assert found["ctc errors"][f"{batch} gradient"] < 1e-3  # cuDNN's fault on confident frames would give about 1
 
 
 def test_the_traced_step_holds_the_cudnn_ops_and_no_loop(found):

@@ -1,10 +1,12 @@
 """The CTC loss of each clip: cuDNN's on a GPU, and a tuned kernel on a CPU.
 
-Each kernel turns log probabilities into the losses and the shares [frames, batch, classes]: how much of a clip's
-probability passes through each class at each frame. The gradient is the softmax less those shares.
+Each kernel turns log probabilities into the losses and the occupancies [frames, batch, classes]: the probability that
+a clip's alignment is in each class at each frame. The gradient is the softmax minus the occupancies.
 """
 
 import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +17,12 @@ from deepspeech_tf.console import log
 from deepspeech_tf.ops import native
 from deepspeech_tf.ops.cpu import ctc as ctc_cpu
 
-CUDNN_MOST_LABELS = 255
+# The limits of cudnnGetCTCLossWorkspaceSize in cuDNN 9.10.
+CUDNN_MAX_LABELS = 2047
+CUDNN_MAX_DETERMINISTIC_LABELS = 255
+CUDNN_MAX_CLASSES = 11776
 _CUDNN_LOWEST_LOG_PROB = -70.0  # its softmax is float32, which ends at -87
+_CUDNN_HEADROOM_NATS = 1 / 16  # far above float32's rounding, and small enough to cost a long clip no precision
 
 
 class _Targets(NamedTuple):
@@ -39,7 +45,7 @@ def _feasible(targets: _Targets) -> tf.Tensor:
     return label_lengths + tf.reduce_sum(tf.cast(repeated, tf.int32), axis=1) <= lengths
 
 
-def _on_host(log_probs: tf.Tensor, real: tf.Tensor, targets: _Targets) -> tuple[tf.Tensor, tf.Tensor]:
+def _on_host(log_probs: tf.Tensor, mask: tf.Tensor, targets: _Targets) -> tuple[tf.Tensor, tf.Tensor]:
     """TensorFlow's own op. In float32 its softmax would underflow with logits 90 apart; in float64 that takes 700."""
     with tf.device("/CPU:0"):
         # It refuses an empty batch and an empty text, but skips a clip of no frames. So each gets a dummy.
@@ -52,50 +58,74 @@ def _on_host(log_probs: tf.Tensor, real: tf.Tensor, targets: _Targets) -> tuple[
             **_sparse(labels, tf.maximum(tf.pad(targets.label_lengths, [[0, 1]]), 1)),
         )
         losses = tf.where(feasible, tf.cast(losses[:-1], tf.float32), np.inf)
-        shares = tf.exp(log_probs) - tf.cast(gradients[:-1, :-1], tf.float32)
-        all_blank = -tf.reduce_sum(tf.where(real, log_probs, 0.0)[:, :, -1], axis=0)
+        occupancies = tf.exp(log_probs) - tf.cast(gradients[:-1, :-1], tf.float32)
+        all_blank = -tf.reduce_sum(tf.where(mask, log_probs, 0.0)[:, :, -1], axis=0)
         blank = tf.one_hot(tf.shape(log_probs)[2] - 1, tf.shape(log_probs)[2])
-        return tf.where(silent, all_blank, losses), tf.where(silent[:, None], blank, shares)
+        return tf.where(silent, all_blank, losses), tf.where(silent[:, None], blank, occupancies)
 
 
-def _on_cudnn(log_probs: tf.Tensor, real: tf.Tensor, targets: _Targets) -> tuple[tf.Tensor, tf.Tensor]:
+def _on_cudnn(log_probs: tf.Tensor, mask: tf.Tensor, targets: _Targets) -> tuple[tf.Tensor, tf.Tensor]:
+    """cuDNN's loss, on inputs that keep its default kernel away from a fault.
+
+    That kernel reads log(occupancy * probability) == 0 as "no alignment passes here", though it is also what float32
+    gives for a confident, correct frame. The gradient is then about 1 in place of 0. So a spare class, which no label
+    names, takes a fixed part of every frame's probability, and that logarithm stays below -_CUDNN_HEADROOM_NATS.
+    All alignments shrink alike: the occupancies are unchanged, and the loss grows by the headroom in each frame.
+    """
     floored = tf.maximum(log_probs, _CUDNN_LOWEST_LOG_PROB)
+    scaled = floored - _CUDNN_HEADROOM_NATS
+    blank = scaled[:, :, -1:]
+    spare = tf.fill(tf.shape(blank), math.log(-math.expm1(-_CUDNN_HEADROOM_NATS)))
     with tf.device("/CPU:0"):
         sparse = _sparse(targets.labels + 1, targets.label_lengths)  # cuDNN's blank comes first
     losses, gradients = tf.raw_ops.CTCLossV2(
-        inputs=tf.concat([floored[:, :, -1:], floored[:, :, :-1]], axis=2),
-        sequence_length=targets.lengths,
-        **sparse,
+        inputs=tf.concat([blank, scaled[:, :, :-1], spare], axis=2), sequence_length=targets.lengths, **sparse
     )
-    shares = tf.where(real, tf.exp(floored) - tf.concat([gradients[:, :, 1:], gradients[:, :, :1]], axis=2), 0.0)
-    # What the floor spared the paths is charged again. That is exact unless a path that matters touches the floor,
-    # and then it is an upper bound.
-    return losses + tf.reduce_sum(shares * (floored - log_probs), axis=[0, 2]), shares
+    occupancies = tf.exp(scaled) - tf.concat([gradients[:, :, 1:-1], gradients[:, :, :1]], axis=2)
+    # A frame's occupancies sum to 1. Dividing by their sum cancels the rounding that they share.
+    occupancies = tf.where(mask, occupancies / tf.reduce_sum(occupancies, axis=2, keepdims=True), 0.0)
+    losses -= _CUDNN_HEADROOM_NATS * tf.cast(targets.lengths, tf.float32)
+    # Add back the loss that clamping the log probabilities removed. That is exact unless a likely alignment touches
+    # the floor, and then it is an upper bound.
+    losses += tf.reduce_sum(occupancies * (floored - log_probs), axis=[0, 2])
+    return tf.where(losses < 0, 0.0, losses), occupancies
+
+
+def _cudnn_max_labels() -> int:
+    """TensorFlow takes cuDNN's deterministic kernel only when it is told to."""
+    settings = (os.environ.get(name, "").lower() for name in ("TF_DETERMINISTIC_OPS", "TF_CUDNN_DETERMINISTIC"))
+    return CUDNN_MAX_DETERMINISTIC_LABELS if {"1", "true"} & set(settings) else CUDNN_MAX_LABELS
 
 
 @functools.cache
-def _announce_host() -> bool:
+def _warn_of_host() -> None:
     log.warning(
-        "cuDNN's CTC loss takes only transcripts of 1 to %d labels that fit their clip. Batches with any other have "
-        "their loss computed on the CPU, which gives the same result more slowly. Shorter clips avoid that.",
-        CUDNN_MOST_LABELS,
+        "cuDNN's CTC loss takes only transcripts of 1 to %s labels that fit their clip, and alphabets of up to %s "
+        "labels. Any other batch has its loss computed on the CPU, which gives the same result more slowly.",
+        f"{_cudnn_max_labels():,}",
+        f"{CUDNN_MAX_CLASSES - 2:,}",  # the blank and the spare class take two
     )
-    return True
 
 
-def _on_gpu(log_probs: tf.Tensor, real: tf.Tensor, targets: _Targets) -> tuple[tf.Tensor, tf.Tensor]:
+def _on_gpu(log_probs: tf.Tensor, mask: tf.Tensor, targets: _Targets) -> tuple[tf.Tensor, tf.Tensor]:
+    classes = tf.shape(log_probs)[2]
     with tf.device("/CPU:0"):
-        fits = _feasible(targets) & (targets.label_lengths >= 1) & (targets.label_lengths <= CUDNN_MOST_LABELS)
-        all_fit = tf.reduce_all(fits)
-        served = all_fit & (tf.size(fits) > 0)
+        fits = _feasible(targets) & (targets.label_lengths >= 1) & (targets.label_lengths <= _cudnn_max_labels())
+        is_empty = tf.equal(tf.size(fits), 0)
+        cudnn_takes_it = tf.reduce_all(fits) & (classes + 1 <= CUDNN_MAX_CLASSES) & ~is_empty
+
+    def warn(is_empty: bool) -> bool:
+        if not is_empty:
+            _warn_of_host()
+        return True
 
     def fall_back() -> tuple[tf.Tensor, tf.Tensor]:
         if not native.only_plain_ops():
             with tf.device("/CPU:0"):
-                tf.numpy_function(lambda only_empty: bool(only_empty) or _announce_host(), [all_fit], tf.bool)
-        return _on_host(log_probs, real, targets)
+                tf.numpy_function(warn, [is_empty], tf.bool)
+        return _on_host(log_probs, mask, targets)
 
-    return tf.cond(served, lambda: _on_cudnn(log_probs, real, targets), fall_back)
+    return tf.cond(cudnn_takes_it, lambda: _on_cudnn(log_probs, mask, targets), fall_back)
 
 
 def ctc_loss(
@@ -110,19 +140,19 @@ def ctc_loss(
 
     @tf.custom_gradient
     def loss_of(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        real = (tf.range(tf.shape(logits)[0])[:, None] < targets.lengths)[:, :, None]
-        log_probs = tf.nn.log_softmax(tf.where(real, logits, 0.0))
+        mask = (tf.range(tf.shape(logits)[0])[:, None] < targets.lengths)[:, :, None]
+        log_probs = tf.nn.log_softmax(tf.where(mask, logits, 0.0))
         if native.has_gpu() if use_cudnn is None else use_cudnn:
-            losses, shares = _on_gpu(log_probs, real, targets)
+            losses, occupancies = _on_gpu(log_probs, mask, targets)
         elif not native.usable():
-            losses, shares = _on_host(log_probs, real, targets)
+            losses, occupancies = _on_host(log_probs, mask, targets)
         else:
             results = tf.TensorSpec(logits.shape[1:2]), tf.TensorSpec(logits.shape)
-            losses, shares = native.call(ctc_cpu.losses_and_shares, [log_probs, *targets], results)
+            losses, occupancies = native.call(ctc_cpu.losses_and_occupancies, [log_probs, *targets], results)
 
         def gradient(d_losses: tf.Tensor) -> tf.Tensor:
-            passes = real & tf.math.is_finite(losses)[:, None]
-            return tf.where(passes, (tf.exp(log_probs) - shares) * d_losses[:, None], 0.0)
+            passes = mask & tf.math.is_finite(losses)[:, None]
+            return tf.where(passes, (tf.exp(log_probs) - occupancies) * d_losses[:, None], 0.0)
 
         return losses, gradient
 

@@ -53,11 +53,11 @@ def _sweep(
     label_lengths: np.ndarray,
     all_rows: np.ndarray,
     losses: np.ndarray,
-    shares: np.ndarray,
+    occupancies: np.ndarray,
 ) -> None:
     """States alternate: blank, label, blank. Row t + 1 holds frame t's fractions, powers and log2 probabilities.
 
-    The last two rows take turns in the backward sweep. Their third parts hold the skips, and one frame's shares.
+    The last two rows take turns in the backward sweep. Their third parts hold the skips, and a frame's occupancies.
     """
     rows, blank = all_rows[simd.thread_number(tasks)], log_probs.shape[2] - 1
     skips, found = len(rows) - 2, len(rows) - 1
@@ -112,13 +112,13 @@ def _sweep(
                 store(rows, (found, 2, at), fraction * load(rows, (t + 1, 0, at)) * scale * (1 / total))
             rest = 1.0
             for n in range(count):
-                shares[t, clip, labels[clip, n]] += rows[found, 2, _EDGE + 2 * n + 1]
+                occupancies[t, clip, labels[clip, n]] += rows[found, 2, _EDGE + 2 * n + 1]
                 rest -= rows[found, 2, _EDGE + 2 * n + 1]
-            shares[t, clip, blank] = rest
+            occupancies[t, clip, blank] = rest
             later, row = row, later
 
 
-def losses_and_shares(
+def losses_and_occupancies(
     log_probs: np.ndarray, lengths: np.ndarray, labels: np.ndarray, label_lengths: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     frames, batch, classes = log_probs.shape
@@ -132,7 +132,7 @@ def losses_and_shares(
     threads = min(native.threads(), 1 + frames * labels.size // 100_000)
     states = 2 * int(label_lengths.max(initial=0)) + LANES + 2 * _EDGE
     rows = np.empty((threads, frames + 3, 3, states), np.float32)
-    losses, shares = native.empty([batch], np.float32), native.empty(log_probs.shape, np.float32)
-    shares.fill(0)
-    native.parallel(_sweep, log_probs, lengths, labels, label_lengths, rows, losses, shares, most_threads=threads)
-    return losses, shares
+    losses, occupancies = native.empty([batch], np.float32), native.empty(log_probs.shape, np.float32)
+    occupancies.fill(0)
+    native.parallel(_sweep, log_probs, lengths, labels, label_lengths, rows, losses, occupancies, most_threads=threads)
+    return losses, occupancies

@@ -31,8 +31,8 @@ def _noise(random: np.random.Generator, *shape: int, scale: float = 1.0) -> np.n
     return scale * random.standard_normal(shape, np.float32)
 
 
-def _lengths() -> np.ndarray:
-    return np.linspace(FRAMES, FRAMES // 2, BATCH).astype(np.int32)
+def _lengths(frames: int = FRAMES) -> np.ndarray:
+    return np.linspace(frames, frames // 2, BATCH).astype(np.int32)
 
 
 def matrix_product(random: np.random.Generator, on_gpu: bool) -> tuple[Step, list[np.ndarray]]:
@@ -63,13 +63,30 @@ def lstm_step(random: np.random.Generator, on_gpu: bool) -> tuple[Step, list[np.
     return step, [_noise(random, FRAMES, BATCH, WIDTH), _lengths()]
 
 
-def ctc(random: np.random.Generator, on_gpu: bool) -> tuple[Step, list[np.ndarray]]:
-    def step(logits: tf.Tensor, lengths: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-        losses = ctc_loss(logits, lengths, labels, lengths // 5, use_cudnn=on_gpu)
-        return [losses, *tf.gradients(losses, [logits])]
+def confident_batch(confidence: float, frames: int) -> list[np.ndarray]:
+    """Logits, lengths, labels and label lengths as late in training, when cuDNN's CTC gradient is easily wrong.
 
-    labels = random.integers(0, CLASSES - 1, (BATCH, FRAMES // 5), np.int32)
-    return step, [_noise(random, FRAMES, BATCH, CLASSES), _lengths(), labels]
+    A label is spoken every fifth frame. The right class leads by `confidence`, except in one frame of twenty.
+    """
+    random, lengths = np.random.default_rng(0), _lengths(frames)
+    labels = random.integers(0, CLASSES - 1, (BATCH, frames // 5), np.int32)
+    spoken = np.full((frames, BATCH), CLASSES - 1)
+    spoken[4::5] = labels.T
+    is_sure = random.random((frames, BATCH, 1)) > 0.05
+    lead = np.eye(CLASSES, dtype=np.float32)[spoken] * np.float32(confidence) * is_sure
+    return [_noise(random, frames, BATCH, CLASSES) + lead, lengths, labels, lengths // 5]
+
+
+def losses_and_gradient(logits: Any, *targets: Any, use_cudnn: bool) -> list[tf.Tensor]:
+    logits = tf.convert_to_tensor(logits)
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        losses = ctc_loss(logits, *targets, use_cudnn=use_cudnn)
+    return [losses, tape.gradient(losses, logits)]
+
+
+def ctc(random: np.random.Generator, on_gpu: bool) -> tuple[Step, list[np.ndarray]]:
+    return lambda *batch: losses_and_gradient(*batch, use_cudnn=on_gpu), confident_batch(20, FRAMES)
 
 
 WORKLOADS: dict[str, Workload] = {
