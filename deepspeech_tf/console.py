@@ -1,12 +1,15 @@
 """Notices and progress bars. All go to standard error, which leaves standard output to results."""
 
 import contextlib
+import io
 import logging
 import os
+import shlex
 import sys
 import tempfile
+import textwrap
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
@@ -103,3 +106,36 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def command_line(*words: object) -> str:
+    """A command for the user to paste into a shell."""
+    return shlex.join(map(str, words))
+
+
+def table(rows: Iterable[Sequence[object]], right: Collection[int] = (), indent: int = 0) -> str:
+    """Rows as aligned columns, measured as a terminal shows them. `right` numbers the columns to align right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    for number in right:
+        grid.columns[number].justify = "right"
+    page = io.StringIO()
+    Console(file=page, width=100_000, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join((" " * indent + line).rstrip() for line in page.getvalue().splitlines())
+
+
+def wrap(text: str, width: int = 100, indent: int = 0, first: str | None = None) -> str:
+    """Text in indented lines of at most `width` columns. `first`, such as "  Fix: ", replaces the first indent.
+
+    A longer word, such as a path, is never split.
+    """
+    margin = " " * indent
+    start = margin if first is None else first
+    return textwrap.fill(
+        text, width, initial_indent=start, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
+    )

@@ -9,6 +9,10 @@ class UserError(Exception):
     """Its message gives the place, the cause and the fix. Commands print it and exit with code 2."""
 
 
+class ProtectedFile(UserError):
+    """An output would replace an input, or a file that is not our own unchanged work."""
+
+
 class Interrupted(BaseException):
     """Work was stopped by a signal, after saving."""
 

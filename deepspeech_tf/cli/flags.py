@@ -15,7 +15,6 @@ from absl import flags
 
 from deepspeech_tf import files
 from deepspeech_tf.config.option import BOOLEAN_WORDS, Option, unknown_option
-from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError, nearest
 
 _PASTED_DASH = re.compile("^-*[\u2010-\u2015\u2212\ufe58\ufe63\uff0d][-\u2010-\u2015\u2212]*")
@@ -103,9 +102,6 @@ def _pair_up(
             if not (value_follows() or (option.path and rest and rest[0] == name)):  # a folder named after its flag
                 raise UserError(f"--{name} needs a value. {option.help}")
             value = rest.popleft()
-        if option.kind is tuple and option.path and any(name == option.name for name, _ in pairs):
-            log.warning("--%s is given twice, and only the last counts. To merge, list the files together.", name)
-            pairs = [pair for pair in pairs if pair[0] != option.name]
         pairs.append((option.name, value))
         while option.kind is tuple and not takes_arguments and value_follows():  # Coqui's lists
             pairs.append((option.name, rest.popleft()))
@@ -145,6 +141,7 @@ def _stray(word: str, known: Mapping[str, Option], previous: str | None) -> str:
 
 def _flagfile_words(path: str) -> list[str]:
     words = []
+    files.protect_inputs([os.path.expanduser(path)])
     for number, line in enumerate(files.read_text(os.path.expanduser(path)).split("\n"), 1):
         line = re.sub(r"\s\\$", "", line.strip()).rstrip()  # as pasted from a shell script
         if not line or line.startswith(("#", "//")):

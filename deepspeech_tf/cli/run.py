@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from deepspeech_tf import __version__, console, recipes
+from deepspeech_tf import __version__, console, files, recipes
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.load import Config, build_section, with_yaml
-from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.config.option import input_paths, options_by_name
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
 
@@ -57,6 +57,7 @@ class Command:
         typed, arguments = flags.parse(words, known, bool(self.arguments))
         console.configure(typed.get("log_level", 1))
         given = with_yaml(typed, known, can_train="train_files" in own)
+        files.protect_inputs([*input_paths(given, known), *arguments])
         general = build_section(GeneralOptions, given)
         console.configure(general.log_level, general.show_progressbar)
         unused = [
@@ -98,3 +99,5 @@ class Command:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
             return 1
+        finally:
+            files.forget_inputs()

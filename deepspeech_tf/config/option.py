@@ -17,6 +17,8 @@ BOOLEAN_WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
 }
+# A file that any other path option names is an input, which no output may replace.
+_OUTPUT_FILES = ("output", "test_output_file", "skipped_clips_file", "feature_cache")
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,15 @@ def options_of(section: type) -> tuple[Option, ...]:
 def options_by_name(sections: Iterable[type]) -> dict[str, Option]:
     """Every option of the sections, under its name and under each alias."""
     return {name: each for section in sections for each in options_of(section) for name in (each.name, *each.aliases)}
+
+
+def input_paths(values: Mapping[str, Any], known: Mapping[str, Option]) -> list[str]:
+    """The paths among these option values that a command reads."""
+    paths = []
+    for name, value in values.items():
+        if known[name].path and name not in _OUTPUT_FILES:
+            paths += value if known[name].kind is tuple else [value]
+    return paths
 
 
 def unknown_option(name: str, known: Mapping[str, Option], prefix: str = "") -> str:
