@@ -19,7 +19,7 @@ def _check_data(invocation: Invocation) -> None:
 
     config = invocation.config()
     data = with_auto_split(config.data)
-    listings = read_listings(data, config.text.normalize_text)
+    listings = read_listings(data, config.text)
     if not listings:
         raise UserError("Name the files to check with --train_files, --dev_files or --test_files.")
     alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)

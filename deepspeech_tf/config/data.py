@@ -16,6 +16,10 @@ class TextOptions:
     )
     bytes_output_mode: bool = option(False, "Predict UTF-8 bytes, with no alphabet.")
     normalize_text: bool = option(False, "Lower-case the text and strip its punctuation, in any script.")
+    keep_characters: str = option(
+        "", "Marks, digits, symbols or capitals that spell in this language, and that the text rules must keep."
+    )
+    merge_characters: str = option("", "Write one character as another in all text, as in ş=ș,ţ=ț.")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _OPENING_QUOTES = _APOSTROPHES + "\u201a\u201b"
 _WORD_INTERNAL = "\u00b7\u05f4\u0f0b"
 _GERESH = "\u05f3"  # changes the sound of the Hebrew letter before it, even a word's last
 # Punctuation to Unicode, but read aloud as words. Dropping one would make the transcript wrong.
-_SPOKEN_SIGNS = "%&@#\u00a7\u2030\u066a"
+SPOKEN_SIGNS = "%&@#\u00a7\u2030\u066a"
 # Ornament inside a word: Arabic's stretching stroke, variation selectors, and Armenian's stress, ! and ?
 _ORNAMENT = re.compile("[\u0640\ufe00-\ufe0f\U000e0100-\U000e01ef\u055b\u055c\u055e]")
 # Ligatures, positional Arabic forms, and full- and half-width forms: other shapes of ordinary characters.
@@ -50,11 +50,11 @@ def garbling_code_page(texts: Iterable[str]) -> str:
     return ""
 
 
-def _is_letter(character: str) -> bool:
+def is_letter(character: str) -> bool:
     return character != "" and unicodedata.category(character)[0] in "LM"
 
 
-def _is_unspaced(character: str) -> bool:
+def is_unspaced(character: str) -> bool:
     """Is it from a script that puts no spaces between words (Chinese, Japanese)?"""
     return (
         character != ""
@@ -63,8 +63,16 @@ def _is_unspaced(character: str) -> bool:
     )
 
 
+_is_unspaced = is_unspaced
+
+
+def gap(before: str, after: str) -> str:
+    """What takes the place of something that is removed between two characters."""
+    return "" if is_unspaced(before) or is_unspaced(after) else " "
+
+
 def _spells(character: str) -> bool:
-    return _is_letter(character) and not _is_unspaced(character)
+    return is_letter(character) and not is_unspaced(character)
 
 
 def _apostrophes(text: str) -> set[int]:
@@ -110,14 +118,14 @@ def normalize(text: str, language: str = "") -> str:
         if index in apostrophes:
             kept.append("'")
         elif character in _JOINERS:
-            kept += [character] * _is_letter(before)
+            kept += [character] * is_letter(before)
         elif (
             (category[0] != "P" and category != "Cc" and character not in _APOSTROPHES)
-            or character in _SPOKEN_SIGNS
+            or character in SPOKEN_SIGNS
             or (_spells(before) and (character == _GERESH or (character in _WORD_INTERNAL and _spells(after))))
         ):
             kept.append(character)
-        elif not _is_unspaced(before) and not _is_unspaced(after):
+        elif not is_unspaced(before) and not is_unspaced(after):
             kept.append(" ")
     return clean("".join(kept).lower())
 
@@ -130,9 +138,9 @@ def unspelt(text: str) -> list[str]:
 def _is_unspelt(character: str) -> bool:
     category = unicodedata.category(character)
     if category == "Sk":  # beyond Latin-1 these are tone marks
-        return ord(character) < 0x100 or _is_unspaced(character)
+        return ord(character) < 0x100 or is_unspaced(character)
     # U+3007 is the zero of Chinese numerals, and read like any other character.
-    return character in _SPOKEN_SIGNS or (category[0] in "NS" and character != "\u3007")
+    return character in SPOKEN_SIGNS or (category[0] in "NS" and character != "\u3007")
 
 
 def without_accents(text: str, keep: Container[str] = ()) -> str:

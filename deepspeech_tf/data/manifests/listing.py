@@ -4,16 +4,18 @@ import dataclasses
 import itertools
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from deepspeech_tf.config.data import DataOptions
-from deepspeech_tf.console import log
-from deepspeech_tf.data import text
+from deepspeech_tf.config.data import DataOptions, TextOptions
+from deepspeech_tf.console import count, log
+from deepspeech_tf.data import lookalikes, text
 from deepspeech_tf.data.alphabet import Alphabet, build_alphabet
 from deepspeech_tf.data.manifests.index import SampleIndex
 from deepspeech_tf.data.manifests.read import iterate_manifest
 from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.spelling import SAMPLE_LINES, TextRules, merge_pairs
 from deepspeech_tf.errors import UserError
 
 ROLES = ("train", "dev", "metrics", "test")
@@ -27,10 +29,17 @@ class Listing:
     role: str
     name: str
     samples: Sequence[Sample]
+    # The text rules that are still to be applied. They depend on the alphabet, which a checkpoint may bring.
+    text_options: TextOptions | None = None
 
 
-def read_listings(options: DataOptions, normalize_text: bool) -> list[Listing]:
+def read_listings(
+    options: DataOptions, text_options: TextOptions | bool = False, normalize_text: bool = False
+) -> list[Listing]:
     """Read every file that the options name, and report all the unreadable ones together."""
+    if isinstance(text_options, bool):
+        text_options = TextOptions(normalize_text=text_options)
+    merge_pairs(text_options.merge_characters)  # a malformed flag fails before any file is read
     listings, faults = [], []
     for role in ROLES:
         paths = getattr(options, f"{role}_files")
@@ -42,20 +51,18 @@ def read_listings(options: DataOptions, normalize_text: bool) -> list[Listing]:
                 if path in sets and role != "train":
                     raise UserError(f"--{role}_files names {path} twice. Name it once.")
                 name = ", ".join(dict.fromkeys(paths)) if role == "train" else path
-                _read_into(sets.setdefault(name, SampleIndex()), path, normalize_text)
+                _read_into(sets.setdefault(name, SampleIndex()), path)
             except UserError as error:
                 faults.append(str(error))
-        listings += [Listing(role, name, samples) for name, samples in sets.items()]
+        listings += [Listing(role, name, samples, text_options) for name, samples in sets.items()]
     if faults:
         raise UserError("\n".join(dict.fromkeys(faults)))
     return listings
 
 
-def _read_into(index: SampleIndex, path: str, normalize_text: bool) -> None:
-    before, samples = len(index), _unless_garbled(iterate_manifest(path))
-    if normalize_text:
-        samples = (dataclasses.replace(each, transcript=text.normalize(each.transcript)) for each in samples)
-    index.extend(samples)
+def _read_into(index: SampleIndex, path: str) -> None:
+    before = len(index)
+    index.extend(_unless_garbled(iterate_manifest(path)))
     if len(index) == before:
         raise UserError(f"{path} lists no clips. Add rows below its header, or leave the file out.")
 
@@ -72,20 +79,74 @@ def _unless_garbled(samples: Iterator[Sample]) -> Iterator[Sample]:
     return itertools.chain(iter(first), samples)  # a list's iterator lets go of it when done
 
 
-def transcripts(listings: Sequence[Listing]) -> Iterator[str]:
-    return (sample.transcript for listing in listings for sample in listing.samples)
+def _rules(listings: Sequence[Listing], labels: Sequence[str] = ()) -> TextRules:
+    options = listings[0].text_options or TextOptions()
+    rows = [each.samples[:: 1 + len(each.samples) // SAMPLE_LINES] for each in listings if options.normalize_text]
+    return TextRules(options, labels, sample=(sample.transcript for samples in rows for sample in samples))
 
 
-def _is_punctuation(label: str) -> bool:
-    return unicodedata.category(label)[0] == "P" and label not in text.normalize(f"a{label}a")
+def _spoken(samples: Iterable[Sample], rules: TextRules, left_out: list[Sample]) -> Iterator[Sample]:
+    """The clips under the text rules. Those whose speech the transcript does not give are added to `left_out`."""
+    for sample in samples:
+        if rules.is_unintelligible(sample.transcript):
+            left_out.append(sample)
+        elif (transcript := rules.apply(sample.transcript)) == sample.transcript:
+            yield sample
+        elif transcript:
+            yield dataclasses.replace(sample, transcript=transcript)
+        else:
+            left_out.append(sample)
+
+
+def transcripts(listings: Sequence[Listing], labels: Sequence[str] = ()) -> Iterator[str]:
+    """Every transcript, under the text rules for an alphabet of these labels, or for one that is yet to be built."""
+    for listing in listings:
+        rules = _rules(listings, labels)
+        yield from (sample.transcript for sample in _spoken(listing.samples, rules, []))
+
+
+def with_text_rules(listings: Sequence[Listing], alphabet: Alphabet) -> list[Listing]:
+    """The sets as a model of this alphabet trains on them or is scored on them. Says what that changed."""
+    if not listings or (options := listings[0].text_options) is None:
+        return list(listings)
+    rules, results = _rules(listings, alphabet.labels), []
+    characters: Counter[str] = Counter()
+    for listing in listings:
+        left_out: list[Sample] = []
+        samples = SampleIndex(_spoken(listing.samples, rules, left_out))
+        if left_out:
+            why = "hold no words, or mark speech as unintelligible"
+            example = f"{left_out[0].place}: {left_out[0].transcript[:60]}"
+            if not samples:
+                raise UserError(f"All transcripts of {listing.name} {why}, as in {example}\nWrite down what is said.")
+            total = count(len(listing.samples), "clip")
+            log.warning(
+                f"Left out {len(left_out):,} of {total} in %s, whose transcripts {why}: %s", listing.name, example
+            )
+        for sample in samples:
+            characters.update(sample.transcript)
+        results.append(Listing(listing.role, listing.name, samples))
+    for note in rules.notes():
+        log.info("%s", note)
+    if not alphabet.bytes_mode:  # characters outside the alphabet have a message of their own
+        characters = Counter({each: characters[each] for each in alphabet.labels if each in characters})
+    if alike := lookalikes.warning(characters, merge_pairs(options.merge_characters)):
+        log.warning("%s", alike)
+    return results
 
 
 def alphabet_from_data(listings: Sequence[Listing]) -> Alphabet:
     alphabet = build_alphabet(transcripts(listings))
     log.info("No alphabet was given, so one is built from the data, with %s.", alphabet.summary())
-    if any(label.isupper() for label in alphabet.labels):
+    options = listings[0].text_options or TextOptions()
+    rules = TextRules(dataclasses.replace(options, normalize_text=True))
+    if any(label.isupper() and label != rules.match_case(label) for label in alphabet.labels):
         log.warning("That alphabet has capitals, which make the model's task harder. See --normalize_text.")
-    elif marks := [label for label in alphabet.labels if _is_punctuation(label)]:
+    elif marks := [
+        each
+        for each in alphabet.labels
+        if unicodedata.category(each)[0] == "P" and each not in rules.apply(f"n{each}n")
+    ]:
         shown = ", ".join(map(text.describe, marks[:8]))
         log.warning("That alphabet has %s, which the model must learn to write. See --normalize_text.", shown)
     if "\ufffd" in alphabet.labels:
