@@ -1,16 +1,17 @@
-"""Notices and progress bars. All go to standard error, which leaves standard output to results."""
+"""What reaches the terminal. Notices and progress bars go to standard error, and results to standard output."""
 
 import contextlib
 import io
 import logging
 import os
+import re
 import shlex
 import sys
 import tempfile
 import textwrap
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -20,8 +21,38 @@ log = logging.getLogger("deepspeech_tf")
 
 PLAIN_LINE_INTERVAL_S = 15.0
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
+# Control characters but for tab and line feed, and the marks that reverse the direction of a line.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _bars_wanted = True
+_recipe_flags: frozenset[str] = frozenset()
 _set_aside: list[int] = []  # standard error's descriptors, while `native_noise_hidden` has it
+
+
+def escaped(text: str) -> str:
+    """Text that cannot steer a terminal. The escapes are JSON's, so JSON keeps its meaning."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = escaped(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_escape_record)  # on the logger, so that it also holds for the handlers of a program that calls the API
+
+
+class EscapedStream:
+    """Stands in for a text stream, and escapes all that is written to it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(escaped(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def discard(stream: TextIO) -> None:
@@ -54,6 +85,16 @@ def configure(log_level: int, show_progressbar: bool = True) -> None:
     log.setLevel(_LEVELS[log_level])
 
 
+def set_recipe_flags(names: Iterable[str]) -> None:
+    global _recipe_flags
+    _recipe_flags = frozenset(names)
+
+
+def is_recipe_flag(name: str) -> bool:
+    """Whether a recipe set this option. The user never typed it, so no warning should blame it."""
+    return name in _recipe_flags
+
+
 def bars_shown() -> bool:
     return _bars_wanted and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
 
@@ -61,7 +102,7 @@ def bars_shown() -> bool:
 def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "clips") -> Iterator[T]:
     """Yield `items`, with a bar on a terminal and an occasional plain line elsewhere."""
     if bars_shown():
-        yield from tqdm(items, title, total, leave=False, unit=f" {unit}", delay=0.5, dynamic_ncols=True)
+        yield from tqdm(items, escaped(title), total, leave=False, unit=f" {unit}", delay=0.5, dynamic_ncols=True)
         return
     last_line = time.monotonic()
     for done, item in enumerate(items):
@@ -121,7 +162,7 @@ def table(rows: Iterable[Sequence[object]], right: Collection[int] = (), indent:
 
     grid = Table.grid(padding=(0, 2))
     for row in rows:
-        grid.add_row(*(Text(str(cell)) for cell in row))
+        grid.add_row(*(Text(escaped(str(cell))) for cell in row))
     for number in right:
         grid.columns[number].justify = "right"
     page = io.StringIO()

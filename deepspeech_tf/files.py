@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import io
 import json
-import logging
 import math
 import os
 import re
@@ -24,9 +23,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from deepspeech_tf.console import escaped, log
 from deepspeech_tf.errors import ProtectedFile, UserError, explain_os_error
-
-log = logging.getLogger(__name__)
 
 RECORD_FILE = ".deepspeech-tf-written"
 PARTIAL_SUFFIX = ".partial"
@@ -171,6 +169,9 @@ def _name(path: Path) -> str:
 
 
 def _sha256(path: Path) -> str:
+    if path.is_dir():  # such as a SavedModel
+        listing = sorted((part.relative_to(path).parts, _sha256(part)) for part in path.rglob("*") if part.is_file())
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -189,14 +190,14 @@ def _versions(path: Path) -> Mapping[str, str]:
 def recorded_kind(path: str | Path) -> str | None:
     """The name of the kind that this file was written as. None if we did not write it, or it has changed."""
     path = _real(path)
-    if not (path.is_file() and _versions(path)):
+    if not (path.exists() and _versions(path)):
         return None
     digest = _sha256(path)  # first: another process may be replacing the file, and its line precedes its rename
     return _versions(path).get(digest)
 
 
 def record(content: Path, path: Path, kind: str) -> None:
-    """Note that the file `content` is ours, and is about to be renamed to `path`."""
+    """Note that the file or folder `content` is ours, and is about to be renamed to `path`."""
     line = json.dumps({"name": _name(path), "sha256": _sha256(content), "kind": kind}) + "\n"
     try:
         with (path.parent / RECORD_FILE).open("ab") as file:
@@ -228,7 +229,7 @@ def is_input(path: str | Path) -> bool:
     return _identity(path) in _inputs
 
 
-def _is_stream(path: str | Path) -> bool:
+def is_stream(path: str | Path) -> bool:
     return bool(_STREAM.fullmatch(str(path))) or (os.path.exists(path) and not os.path.isfile(path))
 
 
@@ -236,7 +237,7 @@ def why_protected(path: str | Path, kind: Kind = FIXED_NAME) -> str | None:
     """Why the file at `path` must stay, as in "PATH was changed ...". None if we may write there."""
     if os.path.isdir(path):
         return "is a folder"
-    if _is_stream(path) or not os.path.exists(path):
+    if is_stream(path) or not os.path.exists(path):
         return None
     if is_input(path):
         return "is an input of this command"
@@ -276,7 +277,7 @@ def require_writable(path: str | Path, flag: str, *, folder: bool, kind: Kind = 
 @contextlib.contextmanager
 def _staged(path: str | Path, approve: Callable[[Path, Path], bool]) -> Iterator[BinaryIO]:
     """Write beside `path`, making its folder if need be, and rename if `approve(new file, target)` agrees."""
-    if _is_stream(path):
+    if is_stream(path):
         with open(path, "ab") as stream:
             yield stream
         return
@@ -316,14 +317,14 @@ def atomic_write(path: str | Path, kind: Kind = FIXED_NAME) -> contextlib.Abstra
     return _staged(path, approve)
 
 
-def overwrite(path: str | Path) -> contextlib.AbstractContextManager[BinaryIO]:
+def overwrite(path: str | Path, record_as: str | None = None) -> contextlib.AbstractContextManager[BinaryIO]:
     """Like `atomic_write`, with no check: the caller has made sure that the file is its own, or was asked to edit it.
 
-    A file that was recorded as ours stays so. Any other stays unrecorded, and so is protected from all other outputs.
+    A file that was recorded as ours stays so. Any other stays unrecorded, unless `record_as` names a kind for it.
     """
 
     def approve(new: Path, target: Path) -> bool:
-        if (kind := recorded_kind(target)) is not None:
+        if (kind := record_as or recorded_kind(target)) is not None:
             record(new, target, kind)
         return True
 
@@ -336,7 +337,7 @@ def _encoded(text: str) -> bytes:
 
 def write_text(path: str | Path, text: str, kind: Kind = FIXED_NAME) -> None:
     with atomic_write(path, kind) as file:
-        file.write(_encoded(text))
+        file.write(_encoded(escaped(text) if is_stream(path) else text))  # a stream may be the terminal
 
 
 def write_all(texts: Mapping[Path, str], flag: str) -> None:

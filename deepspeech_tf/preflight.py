@@ -1,12 +1,14 @@
 """The checks that need no TensorFlow, so that a slip in a command is caught at once."""
 
 import dataclasses
+import os
+from typing import Any
 
 from deepspeech_tf import files
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import OWN_OPTIONS
-from deepspeech_tf.config.option import options_by_name, options_of
-from deepspeech_tf.console import log
+from deepspeech_tf.config.option import input_paths, options_by_name, options_of
+from deepspeech_tf.console import is_recipe_flag, log
 from deepspeech_tf.data import augment
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.manifests.listing import Listing, read_listings
@@ -36,7 +38,9 @@ _NEEDS_CHOICE = {
 
 def check(config: Config) -> tuple[Config, list[Listing]]:
     """The config with --auto_input_dataset resolved, and the rows of the sets that will be used."""
+    files.protect_inputs(input_paths(config.given, options_by_name(Config.sections().values())))
     data = with_auto_split(config.data)
+    files.protect_inputs([*data.train_files, *data.dev_files, *data.test_files])
     _warn_of_idle_flags(dataclasses.replace(config, data=data))
     if not data.train_files:
         data = dataclasses.replace(data, dev_files=(), metrics_files=())
@@ -55,26 +59,46 @@ def check(config: Config) -> tuple[Config, list[Listing]]:
             raise UserError("--load_evaluate best needs --dev_files to choose the best by. Add them, or leave it out.")
         if config.training.summary_dir:
             files.require_writable(config.training.summary_dir, "summary_dir", folder=True)
-    if config.testing.test_output_file:
-        files.require_writable(config.testing.test_output_file, "test_output_file", folder=False)
     if config.testing.one_shot_infer:
         reading.require_audio(config.testing.one_shot_infer)
-    return dataclasses.replace(config, data=data), read_listings(data, config.text.normalize_text)
+    listings = read_listings(data, config.text)
+    _check_output_files(config.testing.test_output_file, data.skipped_clips_file, listings)
+    return dataclasses.replace(config, data=data), listings
+
+
+def _check_output_files(results: str, skipped: str, listings: list[Listing]) -> None:
+    if os.path.isfile(results) or os.path.isfile(skipped):  # else no clip can be in the way
+        outputs = {os.path.basename(os.path.realpath(path)) for path in (results, skipped) if path}
+        clips = (sample.path for listing in listings for sample in listing.samples)
+        files.protect_inputs(path for path in clips if os.path.basename(path) in outputs)
+    if results:
+        files.require_writable(results, "test_output_file", folder=False, kind=files.TEST_RESULTS)
+    if skipped:
+        files.require_writable(skipped, "skipped_clips_file", folder=False, kind=files.SKIPPED_CLIPS)
+    if results and os.path.realpath(results) == os.path.realpath(skipped) and not files.is_stream(results):
+        raise UserError(f"--test_output_file and --skipped_clips_file both name {results}. Give each its own file.")
+
+
+def _set_by_user(config: Config) -> dict[str, Any]:
+    """The options that differ from their defaults, by a flag or the user's own YAML file."""
+    known = options_by_name(Config.sections().values())
+    changed = {name: value for name, value in config.given.items() if name in known and value != known[name].default}
+    return {name: value for name, value in changed.items() if not is_recipe_flag(name)}
 
 
 def check_network(config: Config) -> None:
     """Once it is known, which may take opening a checkpoint."""
-    known, model = options_by_name(Config.sections().values()), config.model.model
+    model = config.model.model
     idle = {name for names in OWN_OPTIONS.values() for name in names} - set(OWN_OPTIONS[model])
     if config.features.feature_type != "logmel":
         idle.add("n_mels")
-    typed = [f"--{name}" for name, value in config.given.items() if name in idle and value != known[name].default]
+    typed = [f"--{name}" for name in _set_by_user(config) if name in idle]
     if typed:
         log.warning("No effect on --model %s with %s: %s.", model, config.features.feature_type, ", ".join(typed))
 
 
 def _warn_of_idle_flags(config: Config) -> None:
-    known = options_by_name(Config.sections().values())
+    typed = _set_by_user(config)
     values = {name: value for section in Config.sections() for name, value in vars(getattr(config, section)).items()}
     needs = dict(_NEEDS)
     if not config.data.train_files:
@@ -89,14 +113,14 @@ def _warn_of_idle_flags(config: Config) -> None:
         needs |= {each.name: "train_files" for section in sections for each in options_of(type(section))}
     idle: dict[str, list[str]] = {}
     for name, needed in needs.items():
-        if name in config.given and values[name] != known[name].default and not values[needed]:
+        if name in typed and not values[needed]:
             idle.setdefault(needed, []).append(f"--{name}")
     for needed, names in idle.items():
         log.warning("No effect without --%s: %s.", needed, ", ".join(names))
     for name, (other, choices) in _NEEDS_CHOICE.items():
-        if values[name] != known[name].default and values[other] not in choices:
+        if name in typed and values[other] not in choices:
             log.warning("--%s has no effect without --%s %s.", name, other, " or ".join(choices))
-    if config.training.train_hours and "epochs" in config.given:
+    if "train_hours" in typed and "epochs" in config.given:
         (log.info if config.general.config else log.warning)("--train_hours has no effect beside --epochs.")
-    if config.training.train_batch_seconds and config.training.train_batch_size != known["train_batch_size"].default:
+    if config.training.train_batch_seconds and "train_batch_size" in typed:
         log.warning("--train_batch_size has no effect beside --train_batch_seconds.")

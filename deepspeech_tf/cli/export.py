@@ -40,13 +40,12 @@ def _export(invocation: Invocation) -> None:
 COMMAND = Command(
     "export",
     "Write a checkpoint as a .tflite and a SavedModel.",
-    [
-        *(ExportOptions, CheckpointOptions, DecodingOptions),
-        *(TextOptions, FeatureOptions, ModelOptions),
-    ],
+    [ExportOptions, CheckpointOptions, DecodingOptions, TextOptions, FeatureOptions, ModelOptions],
     _export,
     unused=(
         "normalize_text",
+        "keep_characters",
+        "merge_characters",
         *(each.name for each in options_of(DecodingOptions) if each.name != "scorer_path"),
     ),
     takes_train_flags=True,

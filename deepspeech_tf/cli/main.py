@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from deepspeech_tf import __version__
+from deepspeech_tf import __version__, console
 from deepspeech_tf.cli.run import Command
 from deepspeech_tf.devices.machine import keep_freed_memory
 from deepspeech_tf.errors import nearest
@@ -50,6 +50,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return 0
     if name:
         guess = nearest(name.removesuffix(".py"), COMMANDS)
-        print(f'Error: "{name}" is not a command.', f"Did you mean {guess}?" if guess else "", file=sys.stderr)
+        hint = f" Did you mean {guess}?" if guess else ""
+        print(console.escaped(f'Error: "{name}" is not a command.{hint}'), file=sys.stderr)
     print(_usage(), file=sys.stderr)
     return 2

@@ -1,12 +1,13 @@
 """What every command shares: help, options, notices and exit codes."""
 
+import contextlib
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from deepspeech_tf import __version__, console, files, recipes
+from deepspeech_tf import __version__, console, files
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
 from deepspeech_tf.config.general import GeneralOptions
@@ -64,7 +65,7 @@ class Command:
             f"--{name}"
             for name, value in given.items()
             if name not in own and not known[name].no_effect and (name in typed or value != known[name].default)
-            if name in typed or given.get("config") not in recipes.names()  # a recipe is known to be for training
+            if name in typed or not console.is_recipe_flag(name)
         ]
         if unused:
             log.warning("No effect on %s, which has no use for them: %s.", self.name, ", ".join(unused))
@@ -80,7 +81,8 @@ class Command:
             if "--version" in words:
                 print(f"deepspeech-tf {__version__}")
                 return 0
-            code = self.action(self.parse(words)) or 0
+            with contextlib.redirect_stdout(console.EscapedStream(sys.stdout)):
+                code = self.action(self.parse(words)) or 0
             sys.stdout.flush()
             return code
         except UserError as error:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from deepspeech_tf import files, recipes
+from deepspeech_tf import console, files, recipes
 from deepspeech_tf.config import models
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.checkpoints import CheckpointOptions, SavingOptions, TransferOptions
@@ -138,7 +138,12 @@ def data_home() -> Path:
 
 def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: bool) -> dict[str, Any]:
     """The typed values over those of their --config file. Those that will do nothing are announced."""
-    given = {**(read_yaml(recipes.locate(typed["config"]), known) if typed.get("config") else {}), **typed}
+    path = recipes.locate(typed["config"]) if typed.get("config") else None
+    from_file = read_yaml(path, known) if path else {}
+    given = {**from_file, **typed}
+    is_recipe = path is not None and path.parent == Path(recipes.__file__).parent
+    # By value, since worker processes are handed the recipe's settings as flags.
+    console.set_recipe_flags(name for name, value in from_file.items() if is_recipe and given[name] == value)
     for name, rival in RIVALS:
         if name in typed and rival not in typed:
             given.pop(rival, None)

@@ -137,7 +137,7 @@ def input_paths(values: Mapping[str, Any], known: Mapping[str, Option]) -> list[
     """The paths among these option values that a command reads."""
     paths = []
     for name, value in values.items():
-        if known[name].path and name not in _OUTPUT_FILES:
+        if name in known and known[name].path and name not in _OUTPUT_FILES:
             paths += value if known[name].kind is tuple else [value]
     return paths
 

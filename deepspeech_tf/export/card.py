@@ -6,11 +6,10 @@ from pathlib import Path
 
 import yaml
 
-from deepspeech_tf import __version__, files
+from deepspeech_tf import __version__
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.models import describe_network
-from deepspeech_tf.console import log
 from deepspeech_tf.export import usage
 from deepspeech_tf.export.plan import Targets
 
@@ -21,7 +20,8 @@ def _sealed(body: str) -> str:
     return body + _SEAL.format(hashlib.sha256(body.encode(errors="replace")).hexdigest()[:16])
 
 
-def _is_untouched(path: Path) -> bool:
+def is_untouched(path: Path) -> bool:
+    """Whether this is a card that we wrote and nobody has edited."""
     text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
     return text == _sealed(text[: text.rfind(_SEAL.split("{}")[0])])
 
@@ -69,13 +69,3 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
     header = f"---\n{yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)}---"
     parts = [header, options.export_description, "\n".join(f"- {fact}" for fact in facts), *how_to_run]
     return _sealed("".join(f"{part}\n\n" for part in parts if part))
-
-
-def write_card(path: Path, spec: ModelSpec, options: ExportOptions) -> bool:
-    """False if the card there is the user's own work, and was kept."""
-    if path.is_dir() or (path.exists() and not options.remove_export and not _is_untouched(path)):
-        log.warning("%s was edited, so it is kept as it is. Delete it to get a new model card.", path)
-        return False
-    with files.atomic_write(path) as file:
-        file.write(card_text(spec, options).encode(errors="replace"))
-    return True

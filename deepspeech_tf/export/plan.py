@@ -13,11 +13,11 @@ from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.models import describe_network, size_flag
 from deepspeech_tf.console import log
-from deepspeech_tf.errors import UserError
+from deepspeech_tf.errors import ProtectedFile, UserError
 from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
 
 FORMAT_VERSION = 1
-# Each export carries this mark, by which a later one knows what it may replace.
+# Each export carries this mark, by which a later one tells it from another program's file.
 MARK = b"deepspeech-tf export, format"
 STAMP = b"%s %d" % (MARK, FORMAT_VERSION)
 SAVED_MODEL_STAMP = Path("assets.extra", "written_by.txt")
@@ -74,7 +74,7 @@ def check_export(options: ExportOptions, spec: ModelSpec, scorer_path: str = "")
         return
     check_possible(options, spec, scorer_path)
     if not suits_old_clients(spec):
-        log.warning("%s", old_clients_notice(spec))
+        log.info("%s", old_clients_notice(spec))
         for flag in _CLIENT_FLAGS:
             if getattr(options, flag) != getattr(ExportOptions(), flag):
                 log.warning("--%s has no effect, since it is for those clients.", flag)
@@ -130,6 +130,9 @@ def _check_flags(options: ExportOptions) -> None:
 
 
 def _check_replaceable(options: ExportOptions, targets: Targets) -> None:
+    for path in (targets.tflite, targets.card, targets.archive):
+        if files.is_input(path) and (path != targets.tflite or options.export_tflite):
+            raise ProtectedFile(f"The export would replace {path}, an input of this command. Use another --export_dir.")
     for path, wanted in ((targets.tflite, options.export_tflite), (targets.archive, options.export_zip)):
         if wanted and path.is_dir():
             raise UserError(f"{path} is a folder, where the export needs a file. Use another --export_dir.")

@@ -1,9 +1,12 @@
-"""Export: write the models aside, check them against the checkpoint, then put them in place."""
+"""Export: stage the models, check them against the checkpoint, keep any earlier model, then put them in place."""
 
+import contextlib
+import hashlib
+import itertools
 import os
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,7 @@ from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export import usage, verify
-from deepspeech_tf.export.card import write_card
+from deepspeech_tf.export.card import card_text, is_untouched
 from deepspeech_tf.export.plan import STAMP, Targets, check_possible, is_our_export
 from deepspeech_tf.export.saved_model import ALPHABET_ASSET, write_saved_model
 from deepspeech_tf.export.tflite import build_tflite
@@ -40,16 +43,11 @@ def export_model(
         # On the CPU, the check has full float32 precision, and takes no memory from a GPU.
         with tf.device("/CPU:0"), native.as_without_gpu(), native.plain_ops():
             staged = _stage(spec, weights, options, targets)
-        for target, source in staged.items():
-            _put_in_place(source, target)
+        _stage_card_and_archive(staged, spec, options, targets, scorer_path)
+        _install(staged, targets, f"export of {_weights_digest(weights)}", options.remove_export)
     finally:
         shutil.rmtree(targets.staging, ignore_errors=True)
     written = list(staged)
-    if write_card(targets.card, spec, options):
-        written.append(targets.card)
-    if options.export_zip:
-        _write_archive(targets, scorer_path)
-        written.append(targets.archive)
     log.info("Exported %s.", ", ".join(map(str, written)))
     for path in (targets.tflite, targets.saved_model, targets.archive):
         if path not in written and path.exists() and is_our_export(path):
@@ -74,8 +72,8 @@ def _stage(
     if options.export_tflite:
         int8 = options.export_quantize
         staged[targets.tflite] = path = targets.staging / "model.tflite"
-        with files.atomic_write(path) as file:
-            file.write((build_tflite if streaming else build_clip_tflite)(spec, weights, options))
+        build = build_tflite if streaming else build_clip_tflite
+        path.write_bytes(build(spec, weights, options))
         if streaming:
             difference = verify.check_tflite(path, spec, probe, n_steps=options.n_steps, int8=int8)
         else:
@@ -97,32 +95,75 @@ def _report(kind: str, difference: float) -> None:
     log.info("Checked the %s: its outputs are within %.2f%% of the checkpoint's.", kind, 100 * difference)
 
 
-def _put_in_place(source: Path, target: Path) -> None:
-    if not (source.is_dir() and target.exists()):
-        source.replace(target)
+def _stage_card_and_archive(
+    staged: dict[Path, Path], spec: ModelSpec, options: ExportOptions, targets: Targets, scorer_path: str
+) -> None:
+    card = targets.card
+    if card.is_dir() or (card.exists() and not options.remove_export and not is_untouched(card)):
+        log.warning("%s was edited, so it is kept as it is. Delete it to get a new model card.", card)
+    else:
+        staged[card] = targets.staging / "card.md"
+        staged[card].write_bytes(card_text(spec, options).encode(errors="replace"))
+    if not options.export_zip:
         return
-
-    # Whatever the user has added to the earlier SavedModel goes along into the new one.
-    def renewed(folder: str, names: list[str]) -> list[str]:
-        place = source / os.path.relpath(folder, target)
-        return [name for name in names if (place / name).is_file() or place / name == source / ALPHABET_ASSET]
-
-    shutil.copytree(target, source, symlinks=True, ignore=renewed, dirs_exist_ok=True)
-    earlier = target.rename(source.with_name("earlier"))
-    try:
-        source.rename(target)
-    except BaseException:
-        earlier.rename(target)
-        raise
-
-
-def _write_archive(targets: Targets, scorer_path: str) -> None:
-    if not scorer_path:
+    members = [targets.tflite, card]
+    if scorer_path:
+        members.append(Path(scorer_path))
+    else:
         log.warning("%s holds no language model, as --scorer_path was not given.", targets.archive)
-    with (
-        files.atomic_write(targets.archive) as file,
-        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive,
-    ):
+    path = targets.staging / "archive.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         archive.comment = STAMP
-        for path in (targets.tflite, targets.card, *([Path(scorer_path)] if scorer_path else [])):
-            archive.write(path, path.name)
+        for member in members:
+            archive.write(staged.get(member, member), member.name)
+    staged[targets.archive] = path
+
+
+def _weights_digest(weights: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(np.ascontiguousarray(weights[name]).data)
+    return digest.hexdigest()[:16]
+
+
+def _install(staged: Mapping[Path, Path], targets: Targets, kind: str, overwrite: bool) -> None:
+    """Replace what is this same model's and unchanged. Whatever else is in the way is kept, unless `overwrite`."""
+    if targets.saved_model in staged and targets.saved_model.exists():
+        _copy_additions(targets.saved_model, staged[targets.saved_model])
+    if not overwrite:
+        _keep_earlier([path for path in staged if path.exists() and files.recorded_kind(path) != kind], targets)
+    for target, source in staged.items():
+        if source.is_file():
+            with source.open("rb") as content, files.overwrite(target, kind) as file:
+                shutil.copyfileobj(content, file)
+            continue
+        files.record(source, target, kind)
+        if os.path.lexists(target):
+            target.rename(targets.staging / "replaced")
+        try:
+            source.rename(target)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                (targets.staging / "replaced").rename(target)
+            raise
+
+
+def _copy_additions(earlier: Path, new: Path) -> None:
+    """Whatever the user has added to the earlier SavedModel goes along into the new one."""
+
+    def renewed(folder: str, names: list[str]) -> list[str]:
+        place = new / os.path.relpath(folder, earlier)
+        return [name for name in names if (place / name).is_file() or place / name == new / ALPHABET_ASSET]
+
+    shutil.copytree(earlier, new, symlinks=True, ignore=renewed, dirs_exist_ok=True)
+
+
+def _keep_earlier(paths: Collection[Path], targets: Targets) -> None:
+    if not paths:
+        return
+    folders = (targets.tflite.with_name(f"earlier-export-{number}") for number in itertools.count(1))
+    folder = next(folder for folder in folders if not os.path.lexists(folder))
+    folder.mkdir()
+    for path in paths:
+        shutil.move(path, folder / path.name)
+    log.info("The earlier export is kept in %s. With --remove_export it would be overwritten.", folder)
