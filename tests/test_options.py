@@ -58,7 +58,7 @@ def test_booleans_mean_what_they_say(words, value):
     assert parsed(*words.split()).devices.train_cudnn is value
 
 
-@pytest.mark.parametrize("words", [["a,b,c"], ["a", "b", "c"], ["x", "--train_files", "a,", "b", "c"]])
+@pytest.mark.parametrize("words", [["a,b,c"], ["a", "b", "c"], ["a", "--train_files", "b,", "c"]])
 def test_file_lists_take_commas_or_spaces(words):
     assert parsed("--train_files", *words, "--epochs", 1).data.train_files == ("a", "b", "c")
 

@@ -130,10 +130,11 @@ def _check_flags(options: ExportOptions) -> None:
 
 
 def _check_replaceable(options: ExportOptions, targets: Targets) -> None:
-    for path in (targets.tflite, targets.card, targets.archive):
-        if files.is_input(path) and (path != targets.tflite or options.export_tflite):
-            raise ProtectedFile(f"The export would replace {path}, an input of this command. Use another --export_dir.")
+    if files.is_input(targets.card):
+        raise ProtectedFile(f"The model card would replace {targets.card}, an input. Use another --export_dir.")
     for path, wanted in ((targets.tflite, options.export_tflite), (targets.archive, options.export_zip)):
+        if wanted and files.is_input(path):
+            raise ProtectedFile(f"The export would replace {path}, an input. Use another --export_dir.")
         if wanted and path.is_dir():
             raise UserError(f"{path} is a folder, where the export needs a file. Use another --export_dir.")
         if wanted and path.exists() and not options.remove_export and not is_our_export(path):
