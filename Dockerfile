@@ -14,6 +14,9 @@ RUN apt-get update \
 COPY docker/requirements.lock /opt/deepspeech-tf/docker/
 RUN python -m pip install --no-cache-dir --no-deps --only-binary :all: -r /opt/deepspeech-tf/docker/requirements.lock
 
+# cuDNN looks for NVRTC in nvidia/nvrtc, and pip puts it in nvidia/cuda_nvrtc.
+RUN ln -sfn cuda_nvrtc "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/nvidia/nvrtc"
+
 COPY . /opt/deepspeech-tf
 WORKDIR /opt/deepspeech-tf
 RUN chmod -R a+rX . \

@@ -11,6 +11,7 @@ from deepspeech_tf.tools.doctor.probes import build, libraries
 CUDNN_SERIES = (9, 10)
 # tsl::internal::DsoLoader::TryDlopenCUDALibraries(), which TensorFlow calls before it registers a GPU.
 _TRY_LIBRARIES = "_ZN3tsl8internal9DsoLoader22TryDlopenCUDALibrariesEv"
+_NVRTC_FROM_CUDNN = "../../nvrtc/lib/libnvrtc.so.12"  # by its RUNPATH
 _PATIENCE_S = 600  # a build may run under emulation
 
 
@@ -22,6 +23,8 @@ def faults(wheel: build.Build, found: libraries.Libraries) -> list[str]:
     problems = [f"{library.name} does not load: {library.error}" for library in found.broken]
     if found.cudnn and found.cudnn.version[:2] != CUDNN_SERIES:
         problems.append(f"cuDNN is {dotted(found.cudnn.version)}, not of the {dotted(CUDNN_SERIES)} series.")
+    if found.cudnn and not (Path(found.cudnn.path).parent / _NVRTC_FROM_CUDNN).exists():
+        problems.append(f"cuDNN would not find {_NVRTC_FROM_CUDNN}, with which it compiles some kernels.")
     if wheel.cudnn > CUDNN_SERIES:
         problems.append(f"TensorFlow needs cuDNN {dotted(wheel.cudnn)}, not {dotted(CUDNN_SERIES)}.")
     return problems + [f"{name} is missing." for name in ("ptxas", "libdevice") if not getattr(found, name)]

@@ -7,6 +7,7 @@ import re
 import runpy
 import subprocess
 import sys
+import venv
 
 import pytest
 from packaging.requirements import Requirement
@@ -81,8 +82,16 @@ def build_faults(cudnn, **changes):
     return " ".join(faults(Build(folder="tensorflow"), dataclasses.replace(found, **changes)))
 
 
-def test_the_build_accepts_only_a_cudnn_that_loads_and_is_of_the_right_series():
-    right = {"path": "/lib/cudnn", "version": (9, 10, 2)}
+def test_the_build_accepts_only_a_cudnn_of_the_right_series_that_loads_and_finds_nvrtc(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    [site] = tmp_path.glob("lib/python*/site-packages")
+    for library in ("cudnn/lib/libcudnn.so.9", "cuda_nvrtc/lib/libnvrtc.so.12"):
+        (site / "nvidia" / library).parent.mkdir(parents=True)
+        (site / "nvidia" / library).touch()
+    right = {"path": str(site / "nvidia/cudnn/lib/libcudnn.so.9"), "version": (9, 10, 2)}
+    assert "would not find ../../nvrtc/lib" in build_faults(right)
+    [link] = re.findall(r"^RUN (ln .*nvrtc.*)", DOCKERFILE, re.MULTILINE)
+    subprocess.run(link, shell=True, check=True, env={"PATH": f"{tmp_path}/bin:{os.defpath}"})
     assert build_faults(right) == ""
     assert "ptxas is missing" in build_faults(right, ptxas="")
     assert "libcudnn.so.9 does not load: absent" in build_faults({"error": "absent"})

@@ -259,6 +259,8 @@ def test_gpu_that_is_listed_but_cannot_work_is_unusable(machine, cli):
     ("error", "log", "name"),
     [
         ("raised InternalError: CUDA_ERROR_INVALID_PTX", "", "no-kernels-for-card"),
+        ("raised InternalError: CUDA_ERROR_INVALID_HANDLE", "", "no-kernels-for-card"),
+        ("ended with code 1", "LLVM ERROR: PTX version 8.5 does not support target", "no-kernels-for-card"),
         ("raised ResourceExhaustedError: OOM", "", "memory-held"),
         ("raised UnknownError: JIT compilation failed", "E0] libdevice not found at ./x", "cuda-compiler-missing"),
         ("raised DNN library initialization failed", "E0] Loaded runtime CuDNN library: 9.1.0", "cudnn-too-old"),

@@ -6,14 +6,16 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.devices.runtime import choose_cards
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.tools.doctor import startup
+from deepspeech_tf.tools.doctor import render, startup
 from deepspeech_tf.tools.doctor.diagnosis import diagnose
+from deepspeech_tf.tools.doctor.probes import build, libraries
 from simulated_machine import CRASH, HANG, PCI, Card, compiled, machine  # noqa: F401
 
 GTX_1060 = Card("GeForce GTX 1060", major=6, minor=1, cores=10, total_mib=3072, used_mib=100)
@@ -432,9 +434,29 @@ def test_cudnn_for_cuda_13(machine):
     hindered("cudnn-for-other-cuda", "CUDA 13", "--force-reinstall")
 
 
-def test_no_compiler(machine):
+def test_missing_ptxas_is_a_warning_and_missing_libdevice_stops_training(machine):
+    (machine.site / "nvidia/cuda_nvcc/bin/ptxas").unlink()
+    hindered("cuda-compiler-missing", "ptxas", "nvidia-cuda-nvcc-cu12")
     shutil.rmtree(machine.site / "nvidia/cuda_nvcc")
-    hindered("cuda-compiler-missing", "libdevice", "nvidia-cuda-nvcc-cu12")
+    broken("cuda-compiler-missing", "libdevice", "nvidia-cuda-nvcc-cu12")
+    with pytest.raises(UserError, match="libdevice"):
+        choose_cards(DeviceOptions(train_cudnn=True), 1)
+
+
+def test_the_compiler_is_looked_for_in_tensorflows_order(machine):
+    def found():
+        seen = libraries.probe(build.probe())
+        return Path(seen.ptxas).parents[1], Path(seen.libdevice).parents[2]
+
+    assert found() == (machine.site / "nvidia/cuda_nvcc",) * 2
+    machine.env(CUDA_HOME=machine.root / "home")
+    for folder in ("opt/cuda", "usr/local/cuda", "home"):
+        machine.toolkit(folder)
+        assert found() == (machine.root / folder,) * 2
+    machine.toolkit("path")
+    machine.env(PATH=machine.root / "path/bin")
+    assert found() == (machine.root / "path", machine.root / "home")
+    assert f"ptxas: {machine.root}/path/bin/ptxas" in render.as_text(examined())
 
 
 def test_tensorflows_log_is_quoted_when_nothing_else_explains_it(machine):
@@ -479,6 +501,24 @@ def test_threshold_that_skips_every_card(machine):
 def test_card_newer_than_the_wheel(machine):
     machine.cards(Card("GeForce RTX 5070", major=12, minor=0))
     hindered("kernels-compiled-at-start", "12.0", "CUDA_CACHE_MAXSIZE")
+
+
+@pytest.mark.parametrize(("name", "major", "minor"), [("B200", 10, 0), ("B300", 10, 3), ("GB10", 12, 1)])
+def test_card_that_tensorflow_cannot_compile_for_is_never_used(machine, name, major, minor):
+    machine.cards(Card(name, major=major, minor=minor))
+    broken("no-kernels-for-card", name, f"{major}.{minor}")
+    with pytest.raises(UserError, match="too new"):
+        choose_cards(DeviceOptions(train_cudnn=True), 1)
+
+
+def test_h100_needs_driver_555_and_older_cards_do_not(machine):
+    machine.answers(cuda_version=12040, driver="550.120")
+    machine.cards(Card("RTX 4090", major=8, minor=9))
+    healthy()
+    machine.cards(Card("H100", major=9, minor=0))
+    assert startup.review_gpus().findings == [broken("driver-too-old", "H100", "550.120", "555 or later")]
+    machine.answers(cuda_version=12050, driver="555.42.06")
+    healthy()
 
 
 def test_card_without_tensor_cores(machine):

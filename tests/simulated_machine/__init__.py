@@ -112,6 +112,7 @@ class SimulatedMachine:
         for name in (*VARIABLES, "KUBERNETES_SERVICE_HOST", "DEEPSPEECH_TF_DEVICE"):
             monkeypatch.delenv(name, raising=False)
         self.env(**{ROOT_VARIABLE: self.root, "LD_LIBRARY_PATH": self.lib, "PYTHONPATH": self.site})
+        self.env(PATH=os.defpath)  # without this machine's own ptxas
         self.write("proc/sys/kernel/osrelease", "6.8.0-51-generic\n")
         self.pci_card(0x2504)
         self.kernel_module(DRIVER)
@@ -217,7 +218,12 @@ class SimulatedMachine:
         for package in ("tensorflow", "tensorflow_io", "keras"):
             shutil.rmtree(self.site / package)
         folders = [self.lib, *self.site.glob("nvidia/*/lib")]
-        self.env(LD_LIBRARY_PATH=":".join(map(str, folders)))
+        self.env(LD_LIBRARY_PATH=":".join(map(str, folders)), CUDA_HOME=self.site / "nvidia/cuda_nvcc")
+
+    def toolkit(self, folder):
+        self.write(f"{folder}/nvvm/libdevice/libdevice.10.bc")
+        self.write(f"{folder}/bin/ptxas")
+        (self.root / folder / "bin/ptxas").chmod(0o755)
 
     def on_import(self, package, code):
         path = self.site / package / "__init__.py"
@@ -236,8 +242,7 @@ class SimulatedMachine:
         for package, names in CUDA_LIBRARIES.items():
             for name in names:
                 self.place(compiled("library.c"), self.site / "nvidia" / package / "lib" / name)
-        self.write(self.site / "nvidia/cuda_nvcc/bin/ptxas")
-        self.write(self.site / "nvidia/cuda_nvcc/nvvm/libdevice/libdevice.10.bc")
+        self.toolkit(self.site / "nvidia/cuda_nvcc")
 
 
 @pytest.fixture

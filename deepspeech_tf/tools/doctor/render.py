@@ -70,7 +70,7 @@ def _driver_rows(machine: Machine) -> Iterator[Row]:
         yield "Container", f"{host.container}, with {', '.join(host.nodes) or 'no GPU device file'}"
     for name, value in host.variables.items():
         yield "Environment", f"{name}={shlex.quote(value)}"
-    serves = f" It serves CUDA up to {cuda.version // 1000}.{cuda.version % 1000 // 10}." if cuda.version else ""
+    serves = f" It serves CUDA up to {dotted(cuda.version)}." if cuda.version else ""
     yield "libcuda", f"{cuda}{serves}"
     if (machine.nvml.code != 0 or machine.nvml.failure) and machine.gpu_present:
         yield "NVML", str(machine.nvml)
@@ -102,6 +102,9 @@ def _software_rows(machine: Machine, seen: Framework) -> Iterator[Row]:
             "CUDA libraries",
             f"{library.name}: {state or f'{dotted(library.version)} {library.path}'.strip()}",
         )
+    if machine.libraries.all:
+        yield "CUDA compiler", f"ptxas: {machine.libraries.ptxas or 'not found'}"
+        yield "CUDA compiler", f"libdevice: {machine.libraries.libdevice or 'not found'}"
     if seen.computes:
         yield (
             "Devices",

@@ -65,7 +65,7 @@ class Cuda:
     path: str = ""  # empty if it did not load
     real_path: str = ""
     load_error: str = ""
-    version: int | None = None  # the newest CUDA that it serves: 12040 is 12.4
+    version: tuple[int, int] | None = None  # the newest CUDA that it serves
     code: int | None = None  # of cuInit
     code_name: str = ""
     cards: tuple[CudaCard, ...] = ()
@@ -96,9 +96,10 @@ class Cuda:
 def probe(patience_s: float = child.PATIENCE_S) -> Cuda:
     answer = child.ask(__name__, patience_s=patience_s)
     facts = answer.facts
-    plain = ("path", "real_path", "load_error", "version", "code", "code_name")
+    plain = ("path", "real_path", "load_error", "code", "code_name")
     return Cuda(
         **{name: facts[name] for name in plain if name in facts},
+        version=loader.cuda_version(facts["version"]) if facts.get("version") else None,
         cards=tuple(CudaCard(**card) for card in facts.get("cards", ())),
         closed_nodes=tuple(Node(**node) for node in facts.get("closed_nodes", ())),
         failure=answer.failure,

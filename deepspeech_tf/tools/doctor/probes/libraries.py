@@ -24,7 +24,6 @@ REQUIRED = {
     "libcusparse.so.12": "cusparse",
     CUDNN: "cudnn",
 }
-_TOOLKITS = ("/usr/local/cuda", "/opt/cuda")
 _SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/cuda/lib64")
 
 
@@ -65,16 +64,25 @@ def probe(build: Build, patience_s: float = child.PATIENCE_S, with_nccl: bool = 
     packages = Path(build.folder).parent / "nvidia"
     answer = child.ask(__name__, [str(packages), *[NCCL] * with_nccl], patience_s)
     found = (answer.facts[name] for name in REQUIRED if name in answer.facts)
-    chosen = re.findall(r"--xla_gpu_cuda_data_dir=(\S+)", os.environ.get("XLA_FLAGS", ""))
-    toolkits = [*map(Path, chosen), packages / "cuda_nvcc", *map(host.system_path, _TOOLKITS)]
+    preferred = [Path(each) for each in re.findall(r"--xla_gpu_cuda_data_dir=(\S+)", os.environ.get("XLA_FLAGS", ""))]
+    toolkits = _toolkits(Path(build.folder))
     return Libraries(
         tuple(Library(**{**each, "version": tuple(each["version"])}) for each in found),
         cudnn_cuda=answer.facts.get("cudnn_cuda"),
-        ptxas=_first(toolkits, "bin/ptxas") or shutil.which("ptxas") or "",
-        libdevice=_first(toolkits, "nvvm/libdevice/libdevice.10.bc"),
+        ptxas=_first(preferred, "bin/ptxas") or shutil.which("ptxas") or _first(toolkits, "bin/ptxas"),
+        libdevice=_first([*preferred, *toolkits], "nvvm/libdevice/libdevice.10.bc"),
         failure=answer.failure,
         nccl=Library(NCCL, error=answer.facts[NCCL]) if NCCL in answer.facts else None,
     )
+
+
+def _toolkits(tensorflow: Path) -> list[Path]:
+    """Where TensorFlow 2.22 looks for its compiler's files, in the order of its CandidateCudaRoots."""
+    named = [Path(os.environ["CUDA_HOME"])] if os.environ.get("CUDA_HOME") else []
+    system = [host.system_path("/usr/local/cuda"), host.system_path("/opt/cuda")]
+    # The last two reach the top of a conda environment.
+    beside = ("../nvidia/cuda_nvcc", "../../nvidia/cuda_nvcc", "cuda", "../../../..", "../../../../..")
+    return [*named, *system, *((tensorflow / each).resolve() for each in beside)]
 
 
 def _first(folders: list[Path], name: str) -> str:
@@ -123,7 +131,7 @@ def _version(name: str, library: ctypes.CDLL) -> tuple[int, ...]:
         return major, *divmod(rest, 100)
     if hasattr(library, "cudaRuntimeGetVersion") and name.startswith("libcudart"):
         found = library.cudaRuntimeGetVersion(ctypes.byref(value)) == 0
-        return (value.value // 1000, value.value % 1000 // 10) if found else ()
+        return loader.cuda_version(value.value) if found else ()
     get_property = getattr(library, f"{name.removeprefix('lib').partition('.')[0]}GetProperty", None)
     if get_property is None:
         return ()

@@ -16,3 +16,8 @@ def path_of(library: ctypes.CDLL) -> str:
     entry = ctypes.POINTER(_LinkMap)()
     ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), RTLD_DI_LINKMAP, ctypes.byref(entry))
     return os.path.abspath(os.fsdecode(entry.contents.l_name))
+
+
+def cuda_version(number: int) -> tuple[int, int]:
+    """CUDA writes 12.4 as 12040."""
+    return number // 1000, number % 1000 // 10

@@ -14,6 +14,8 @@ from deepspeech_tf.tools.doctor.rules import fixes, software, visibility
 FIRST_CUDNN_WITHOUT_PASCAL = (9, 11)
 TURING = (7, 5)
 VOLTA = (7, 0)
+# Of the generations after its own, TensorFlow 2.22's run-time compiler knows only this one: not 10.0, 10.3 or 12.1.
+RTX_50 = (12, 0)
 NO_ROOM_BYTES = 400 * 2**20  # a CUDA context with cuDNN and cuBLAS needs about this much
 HELD_SHARE = 0.15  # a desktop's few hundred MiB matter on a 3 GB card, and not on an 8 GB one
 
@@ -64,16 +66,32 @@ def _skipped(card: CudaCard, needed: int, severity: Severity) -> Finding:
 
 def _fault(machine: Machine, card: CudaCard) -> Finding | None:
     """What stops this card from training at all."""
-    oldest, cudnn, state = (
-        min(machine.build.capabilities),
-        machine.libraries.cudnn,
-        machine.nvml.card(card.uuid),
-    )
+    oldest, newest = min(machine.build.capabilities), max(machine.build.capabilities)
+    cudnn, state = machine.libraries.cudnn, machine.nvml.card(card.uuid)
     capability = f"Its compute capability is {dotted(card.capability)}"
     if card.capability < oldest:
         evidence = f"{capability}, and TensorFlow is built for {dotted(oldest)} and later."
         fix = "Use a GTX 10 card or newer, or train with --device cpu."
         return Finding("card-too-old", "error", f"{card} is too old for this TensorFlow.", evidence, fix)
+    if card.major > newest[0] and card.capability != RTX_50:
+        return Finding(
+            "no-kernels-for-card",
+            "error",
+            f"{card} is too new for this TensorFlow, which would crash at its first operation.",
+            f"{capability}, and TensorFlow can compile only for {dotted(RTX_50)} and for up to {dotted(newest)}.",
+            "Use another card, such as an H100 or one of the RTX series, or train with --device cpu.",
+        )
+    # For its newest generation the wheel holds only PTX, which the driver compiles and must be new enough to read.
+    served, needed = machine.cuda.version, machine.build.cuda[:2]
+    if card.capability >= newest and served and served < needed:
+        return Finding(
+            "driver-too-old",
+            "error",
+            f"The NVIDIA driver is too old to run this TensorFlow on {card}.",
+            f"{capability}, for which the driver must compile kernels of CUDA {dotted(needed)}. "
+            f"Driver {machine.driver_version} serves CUDA up to {dotted(served)}.",
+            fixes.install_driver(machine.host, "555 or later"),
+        )
     if cudnn and card.capability < TURING and cudnn.version >= FIRST_CUDNN_WITHOUT_PASCAL:
         return Finding(
             "cudnn-too-new",

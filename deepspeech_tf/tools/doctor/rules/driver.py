@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from deepspeech_tf.tools.doctor.finding import Finding
+from deepspeech_tf.tools.doctor.finding import Finding, dotted
 from deepspeech_tf.tools.doctor.machine import Machine
 from deepspeech_tf.tools.doctor.probes import cuda, nvml
 from deepspeech_tf.tools.doctor.rules import fixes, hardware, visibility
@@ -113,14 +113,14 @@ def _version_mismatch(machine: Machine) -> Finding | None:
 
 def _driver_too_old(machine: Machine) -> Finding | None:
     version, needed = machine.cuda.version, machine.build.cuda[0]
-    if version is None or version >= needed * 1000:
+    if version is None or version[0] >= needed:
         return None
     release = f"Driver {machine.driver_version}" if machine.driver_version else "The driver"
     return Finding(
         "driver-too-old",
         "error",
         "The NVIDIA driver is too old for this TensorFlow.",
-        f"{release} serves CUDA up to {version // 1000}.{version % 1000 // 10}, and TensorFlow needs "
+        f"{release} serves CUDA up to {dotted(version)}, and TensorFlow needs "
         f"CUDA {needed}, which came with driver 525.",
         fixes.install_driver(machine.host),
     )

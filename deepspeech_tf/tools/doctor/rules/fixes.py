@@ -45,7 +45,7 @@ def start_container_with_all_of_the_driver() -> str:
     return steps("Start a new container with these variables, which are read only at its start:", line)
 
 
-def install_driver(host: Host) -> str:
+def install_driver(host: Host, oldest: str = "525 or later (555 for an H100 or H200)") -> str:
     if host.wsl:
         return 'Install the current NVIDIA driver in Windows, never inside WSL2, then run "wsl --shutdown".'
     place = " on the host" if host.container else ""
@@ -55,7 +55,7 @@ def install_driver(host: Host) -> str:
             "sudo apt install nvidia-driver-580 && sudo reboot",
         )
     return steps(
-        f"Install NVIDIA's driver{place}, 525 or later, and reboot. On Ubuntu:",
+        f"Install NVIDIA's driver{place}, {oldest}, and reboot. On Ubuntu:",
         "sudo ubuntu-drivers install && sudo reboot",
     )
 

@@ -108,13 +108,13 @@ def compiler_missing(machine: Machine) -> Finding | None:
     absent = [name for name in ("ptxas", "libdevice") if not getattr(libraries, name)]
     if not libraries.all or not absent:
         return None
-    return Finding(
-        "cuda-compiler-missing",
-        "warning",
-        "Operations that TensorFlow compiles while it runs may fail.",
-        f"Not found in pip's nvidia/cuda_nvcc folder or a CUDA toolkit: {', '.join(absent)}.",
-        fixes.steps("Install the compiler:", fixes.pip("install", "nvidia-cuda-nvcc-cu12")),
-    )
+    evidence = f"Not found in CUDA_HOME, /usr/local/cuda, /opt/cuda or pip's nvidia/cuda_nvcc: {', '.join(absent)}."
+    fix = fixes.steps("Install the compiler:", fixes.pip("install", "--force-reinstall", "nvidia-cuda-nvcc-cu12"))
+    if not libraries.libdevice:
+        cause = "TensorFlow lacks libdevice, so it cannot compile the operations that the loss needs."
+        return Finding("cuda-compiler-missing", "error", cause, evidence, fix)
+    cause = "TensorFlow lacks ptxas, so operations that it compiles while it runs may fail."
+    return Finding("cuda-compiler-missing", "warning", cause, evidence, fix)
 
 
 def tensorflow_fault(machine: Machine, seen: framework.Framework) -> Finding | None:

@@ -25,7 +25,15 @@ _KNOWN_FAILURES = (
         fixes.steps("Install it:", fixes.pip("install", "nvidia-cuda-nvcc-cu12")),
     ),
     (
-        ("INVALID_PTX", "UNSUPPORTED_PTX", "kernel image is invalid", "no kernel image", "NO_BINARY_FOR_GPU"),
+        (
+            "INVALID_PTX",
+            "UNSUPPORTED_PTX",
+            "kernel image is invalid",
+            "no kernel image",
+            "NO_BINARY_FOR_GPU",
+            "CUDA_ERROR_INVALID_HANDLE",
+            "does not support target",
+        ),
         "no-kernels-for-card",
         "This TensorFlow has no kernels that run on the card.",
         "Update the NVIDIA driver, which compiles them for new cards. Failing that, use another card.",
