@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from deepspeech_tf import files
+from deepspeech_tf import console
 from deepspeech_tf.checkpoints import runlog, sources
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
+from deepspeech_tf.data.manifests import leaks
 from deepspeech_tf.data.manifests.corpus import Corpus
-from deepspeech_tf.data.manifests.listing import Listing
+from deepspeech_tf.data.manifests.listing import Listing, transcripts
 from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
@@ -20,14 +21,13 @@ from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export.plan import check_export, check_source_survives
-from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
 from deepspeech_tf.models.build import build_model, load_weights
-from deepspeech_tf.tools.report.page import REPORT_FILE, write_report
-from deepspeech_tf.training import account, origin
+from deepspeech_tf.tools.report.page import write_own_report
+from deepspeech_tf.training import account, data_history, origin
 from deepspeech_tf.training.crew import Crew
 from deepspeech_tf.training.loop import Trainer
 from deepspeech_tf.training.setup import Setup, usable_clips
@@ -69,6 +69,8 @@ def evaluator_for(
     if config.devices.memory_limit_gb and not devices.on_gpu:
         log.warning("On a CPU, --memory_limit_gb limits only training.")
     corpus, precision = usable_clips(config, listings, spec), devices.precision_for(spec.model)
+    if corpus.with_role("dev"):  # a scorer is being tuned
+        corpus = leaks.leave_out(corpus, leaks.find(corpus, spec.trained_on))
     with devices.strategy.scope():
         model = build_model(spec, weights, precision=precision)
     return Evaluator(model, devices.strategy, pipeline), corpus
@@ -80,7 +82,8 @@ def _use_checkpoint(config: Config, listings: Sequence[Listing], devices: Runtim
     evaluations = []
     if listings:
         evaluator, corpus = evaluator_for(config, listings, devices, spec, weights)
-        evaluations = evaluator.test(corpus.sets, config.testing, decoder, show)
+        trained_on = data_history.completed(spec, config.load_dir, saying=transcripts(listings)).trained_on
+        evaluations = evaluator.test(corpus.sets, trained_on, config.testing, decoder, show)
     _export_and_infer(config, spec, weights, decoder, devices, show)
     return evaluations
 
@@ -113,12 +116,12 @@ def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) 
                 trained = store.open(config.checkpoints.load_evaluate).model
                 log.info("Loaded %s.", trained.description)
                 load_weights(setup.model, trained.weights)
-                evaluations = crew.evaluator.test(tests, config.testing, decoder, show)
+                evaluations = crew.evaluator.test(tests, setup.spec.trained_on, config.testing, decoder, show)
                 for evaluation in evaluations:
                     account.record_test(store.folder, evaluation, trained.description, decoder)
                 _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
-            write_report([store.folder], store.folder / REPORT_FILE)
-        log.info("The run's report is %s.", store.folder / REPORT_FILE)
+            report = write_own_report(store.folder)
+        log.info("The run's report is %s.", report)
         if finishes:
             store.mark_finished()
     return evaluations
@@ -131,9 +134,8 @@ def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: Check
     """
     start = origin.decide(config, listings)
     decoder = _checked_for_later(config, start.spec)
-    if not (config.export.export_dir or suits_old_clients(start.spec)):  # an export has said so already
-        log.info("%s", old_clients_notice(start.spec))
     setup = crew.prepare(config, listings, start, store.folder)
+    _settle_data(crew, store)
     spec, progress = setup.spec, setup.progress
     if progress.epoch < progress.run_start_epoch + setup.config.training.epochs and not progress.stopped_early:
         crew.rehearse()
@@ -142,10 +144,22 @@ def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: Check
     runlog.rewind(store.folder, progress.epoch, progress.step, progress.averaged_at)
     trains = bool(config.training.epochs or not start.resumed)
     if trains:
-        files.write_text(store.folder / runlog.CONFIG_FILE, _resolved(setup).to_yaml())
+        runlog.write_config(store.folder, _resolved(setup).to_yaml())
     sources.write_alphabet_beside(store.folder, spec.alphabet)
-    log.info("Saving in %s. For curves: tensorboard --logdir %s", store.folder, summary_folder(config))
+    curves = console.command_line("tensorboard", "--logdir", summary_folder(config))
+    log.info("Saving in %s. For curves: %s", store.folder, curves)
     return decoder, trains or start.was_finished
+
+
+def _settle_data(crew: Crew, store: CheckpointStore) -> None:
+    """Refuse other data, add the training clips to the model's history, and keep them out of dev and test."""
+    setup = crew.setup
+    if setup.config.training.epochs:
+        before, after = setup.spec.trained_on, setup.spec.trained_on.extended(setup.clips)
+        if setup.progress.step and not setup.progress.plan.startswith(setup.clips.fingerprint()):
+            data_history.require_same_data(store, before, after)
+        setup.spec = dataclasses.replace(setup.spec, trained_on=after)
+    crew.leave_out(leaks.find(setup.corpus, setup.spec.trained_on))
 
 
 def _resolved(setup: Setup) -> Config:

@@ -1,11 +1,12 @@
 """Our checkpoint file: a zip of one JSON description and plain .npy arrays, as `numpy.load` reads.
 
-    checkpoint.json       format_version, settings (model and features), alphabet, progress
+    checkpoint.json       format_version, settings (model and features), alphabet, bandwidth_hz, progress
     weights/NAME.npy      see `StoredModel`
     optimizer/NAME.npy    the optimiser's state
+    trained_on/NAME.npy   see `TrainingData`
 
-It needs no other file, holds no code, and every member has a checksum. Format 1 is the same, but knew
-only DeepSpeech's network: the settings and progress that it lacks take their defaults.
+It needs no other file, holds no code, and every member has a checksum. Format 2 lacks trained_on/ and bandwidth_hz.
+Format 1 also knew only DeepSpeech's network: the settings and progress that it lacks take their defaults.
 """
 
 import errno
@@ -28,14 +29,15 @@ from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.data.alphabet import Alphabet
+from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _DESCRIPTION = "checkpoint.json"
-_SIGNS_OF_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError, SyntaxError, EOFError),
-    *(AttributeError, KeyError, TypeError, ValueError, OverflowError, RuntimeError),
-)
+_SIGNS_OF_DAMAGE = (  # what zipfile, json and NumPy raise on garbled input
+    AttributeError, EOFError, KeyError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError,
+    struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
 
 
 class DamagedCheckpoint(UserError):
@@ -58,16 +60,18 @@ def write_checkpoint(
     progress: Mapping[str, Any],
 ) -> None:
     """The values may be variables: they are copied off the device one at a time."""
+    trained_on = dict(vars(spec.trained_on))
     description = {
         "format_version": FORMAT_VERSION,
         "written_by": f"deepspeech-tf {__version__}",
         "settings": spec.settings,
         "alphabet": {"labels": spec.alphabet.labels, "bytes_mode": spec.alphabet.bytes_mode},
+        "bandwidth_hz": trained_on.pop("bandwidth_hz"),
         "progress": progress,
     }
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_DESCRIPTION, json.dumps(description, ensure_ascii=False, indent=1))
-        for folder, arrays in (("weights", weights), ("optimizer", optimizer)):
+        for folder, arrays in (("weights", weights), ("optimizer", optimizer), ("trained_on", trained_on)):
             for name, array in arrays.items():
                 with archive.open(f"{folder}/{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, np.asarray(array), allow_pickle=False)
@@ -103,9 +107,10 @@ def read_checkpoint(path: Path, with_optimizer: bool = False, with_weights: bool
                 _arrays(archive, "weights/") if with_weights else {},
                 {name: known[name].convert(value) for name, value in description["settings"].items()},
                 Alphabet(tuple(alphabet["labels"]), alphabet["bytes_mode"], "the checkpoint's alphabet"),
+                TrainingData(**_arrays(archive, "trained_on/"), bandwidth_hz=description.get("bandwidth_hz")),
             )
             return Checkpoint(path, model, _arrays(archive, "optimizer/") if with_optimizer else {}, progress)
-    except (*_SIGNS_OF_DAMAGE, OSError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a damaged offset
             raise
         raise DamagedCheckpoint(f"{path} is cut short or damaged ({error}). Use another copy.") from None

@@ -1,6 +1,8 @@
 """Wherever a checkpoint can be named: open it, whatever its kind, and settle its alphabet and sizes."""
 
+import contextlib
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config, build_section
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.console import log
-from deepspeech_tf.data.alphabet import BYTES, ENGLISH, FILE_HEADER, Alphabet, read_alphabet, typed_alphabet
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet, typed_alphabet
 from deepspeech_tf.errors import UserError
 
 ALPHABET_FILE = "alphabet.txt"
@@ -65,7 +67,8 @@ def source_alphabet(model: StoredModel, path: Path, config: Config, typed: Alpha
             log.warning(
                 "The checkpoint stores no alphabet. It has %d outputs, so it is assumed to be %s. "
                 "If it is not, name it with --source_alphabet_path.",
-                *(model.num_classes, guess.origin),
+                model.num_classes,
+                guess.origin,
             )
             return guess
     return None
@@ -84,7 +87,7 @@ def same_alphabet(model: StoredModel, path: Path, config: Config) -> Alphabet:
     own = source_alphabet(model, path, config, typed)
     new_language = (
         "To fine-tune on the new alphabet, train with --drop_source_layers 1, "
-        f"--load_checkpoint_dir {path} and a new --save_checkpoint_dir."
+        f"--load_checkpoint_dir {shlex.quote(str(path))} and a new --save_checkpoint_dir."
     )
     if own is None:
         sizes = f" {typed.origin} has {typed.blank}. {new_language}" if typed else ""
@@ -112,7 +115,9 @@ def spec_of(model: StoredModel, config: Config, alphabet: Alphabet) -> ModelSpec
                 "to use the checkpoint, or train from scratch in a new --checkpoint_dir."
             )
     values = {**config.given, **settings}
-    return ModelSpec(build_section(ModelOptions, values), build_section(FeatureOptions, values), alphabet)
+    return ModelSpec(
+        build_section(ModelOptions, values), build_section(FeatureOptions, values), alphabet, model.trained_on
+    )
 
 
 def source_paths(config: Config) -> list[str]:
@@ -146,7 +151,7 @@ def load_for_use(config: Config) -> tuple[ModelSpec, Mapping[str, np.ndarray]]:
 def write_alphabet_beside(folder: Path, alphabet: Alphabet) -> None:
     """A copy for people and for `build_scorer`. A file that the user put there is never overwritten."""
     path = folder / ALPHABET_FILE
-    if alphabet.bytes_mode:
-        return
-    if not path.exists() or path.read_bytes().startswith(FILE_HEADER.encode()):
-        files.write_text(path, alphabet.to_text())
+    with contextlib.suppress(UserError):
+        if alphabet.bytes_mode or (path.is_file() and read_alphabet(path) == alphabet):
+            return
+    files.write_or_keep(path, alphabet.to_text(), files.Kind("run alphabet"))

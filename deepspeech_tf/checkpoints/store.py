@@ -10,7 +10,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from deepspeech_tf.errors import UserError
 LAST, BEST = "train", "best_dev"
 _NAME = re.compile(rf"({LAST}|{BEST})-(\d+)-step\d+\.npz")
 _FINISHED_FILE = "finished.json"
+_FINISHED = files.Kind("finished", lambda path: path.read_bytes().startswith(b'{"format_version": 1, "serial": '))
 _CANDIDATE = "to_average-epoch"
 
 
@@ -79,7 +79,7 @@ class CheckpointStore:
         path = self.folder / f"{LAST}-{suffix}"
         # The best comes first: a latest checkpoint must never speak of a best one that is not there.
         first = self.folder / f"{BEST}-{suffix}" if best else path
-        with files.atomic_write(first) as file:
+        with files.overwrite(first) as file:
             archive.write_checkpoint(file, spec, weights, optimizer, progress)
         if best:
             _duplicate(first, path)
@@ -92,7 +92,7 @@ class CheckpointStore:
     ) -> None:
         """With weights that training does not go on from. A `save` must follow."""
         name = f"{BEST}-{self._latest_serial() + 1:04d}-step{progress['step']}.npz"
-        with files.atomic_write(self.folder / name) as file:
+        with files.overwrite(self.folder / name) as file:
             archive.write_checkpoint(file, spec, weights, optimizer, progress)
 
     def candidate(self, epoch: int) -> Path:
@@ -104,7 +104,7 @@ class CheckpointStore:
             path.unlink()
 
     def _candidates(self) -> list[Path]:
-        return list(self.folder.glob(f"{_CANDIDATE}[0-9]*.npz"))
+        return [path for path in self.folder.glob("*.npz") if re.fullmatch(rf"{_CANDIDATE}\d+", path.stem)]
 
     def _latest_serial(self) -> int:
         return max(map(_serial, self.paths()), default=0)
@@ -112,67 +112,73 @@ class CheckpointStore:
     def mark_finished(self) -> None:
         """The run is over, its test and export included, so the next one adds epochs."""
         record = {"format_version": 1, "serial": self._latest_serial()}
-        files.write_text(self.folder / _FINISHED_FILE, json.dumps(record) + "\n")
+        runlog.write_file(self.folder, _FINISHED_FILE, json.dumps(record) + "\n", _FINISHED)
 
     def finished_with(self, checkpoint: Checkpoint) -> bool:
         try:
-            return json.loads((self.folder / _FINISHED_FILE).read_bytes())["serial"] == _serial(checkpoint.path)
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            record = json.loads(runlog.path_of(self.folder, _FINISHED_FILE).read_bytes())
+            return record["serial"] == _serial(checkpoint.path)
+        except (OSError, ValueError, KeyError, TypeError):
             return False
 
     def retire_best(self, why: str) -> None:
         """Keep the best checkpoint's file, but stop treating it as the best."""
         for path in self.paths(BEST):
-            kept = path.replace(path.with_name(f"earlier_{path.name}"))
+            kept = path.replace(_earlier_name(path))
             log.warning("%s the best checkpoint, which is set aside as %s.", why, kept)
+
+    def keep_copy(self, which: str) -> Path:
+        """Copy a checkpoint to a name that is never rotated away."""
+        path = self.open(which, with_weights=False).path
+        _duplicate(path, copy := _earlier_name(path))
+        return copy
 
     def clear_for_new_run(self) -> None:
         if self.paths():
             self._set_run_aside()
-        (self.folder / _FINISHED_FILE).unlink(missing_ok=True)
+        files.remove(runlog.path_of(self.folder, _FINISHED_FILE), _FINISHED)
 
     def _set_run_aside(self) -> None:
         """Move the run that is here into a folder of its own, so that a fresh one cannot overwrite it."""
         folders = (self.folder / f"earlier-run-{number}" for number in itertools.count(1))
         target = next(folder for folder in folders if not folder.exists())
         target.mkdir()
-        if (self.folder / _FINISHED_FILE).exists():  # the original must outlast the checkpoints
-            shutil.copy(self.folder / _FINISHED_FILE, target)
-        records = (self.folder / name for name in (runlog.METRICS_FILE, runlog.CONFIG_FILE))
-        for path in (*filter(Path.exists, records), *self._candidates(), *reversed(self.paths())):
+        # These are copied: the mark must outlast the checkpoints, and the config may be the user's own.
+        for name in (_FINISHED_FILE, runlog.CONFIG_FILE):
+            if (path := runlog.path_of(self.folder, name)).is_file():
+                shutil.copy(path, target / name)
+        if (path := runlog.path_of(self.folder, runlog.METRICS_FILE)).is_file() and runlog.is_our_log(path):
+            path.replace(target / runlog.METRICS_FILE)
+        for path in (*self._candidates(), *reversed(self.paths())):
             path.replace(target / path.name)
         log.warning("The run that was in %s is now in %s, where it can be resumed.", self.folder, target)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder and keep other runs out of it. The lock dies with the process."""
+        import filelock
+
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".lock").open("w") as lock:
+        with contextlib.ExitStack() as stack:
             try:
-                _lock(lock.fileno())
-            except (BlockingIOError, PermissionError):
+                stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+            except filelock.Timeout:
                 raise UserError(
                     f"Another run is training in {self.folder}. Stop it, or use another --checkpoint_dir."
                 ) from None
-            except OSError as error:
+            except (OSError, NotImplementedError) as error:
                 log.warning("%s cannot be locked (%s). Do not start two runs in it.", self.folder, error)
             for leftover in filter(Path.is_file, self.folder.glob(f".*{files.PARTIAL_SUFFIX}")):
                 leftover.unlink()
             yield
 
 
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _earlier_name(path: Path) -> Path:
+    name = f"earlier_{path.name}"
+    return _earlier_name(path.with_name(name)) if path.with_name(name).exists() else path.with_name(name)
 
 
 def _duplicate(source: Path, target: Path) -> None:
     # A copy rather than a hard link: damage to one must leave the other to fall back on.
-    with source.open("rb") as original, files.atomic_write(target) as copy:
+    with source.open("rb") as original, files.overwrite(target) as copy:
         shutil.copyfileobj(original, copy, 1 << 20)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.data.alphabet import Alphabet
+from deepspeech_tf.data.manifests.leaks import TrainingData
 
 Frames = TypeVar("Frames", int, np.ndarray)
 
@@ -21,6 +22,7 @@ class ModelSpec:
     model: ModelOptions
     features: FeatureOptions
     alphabet: Alphabet
+    trained_on: TrainingData = field(default_factory=TrainingData, compare=False, repr=False)
 
     def output_frames(self, frames: Frames) -> Frames:
         """Feature frames -> frames of logits, for a number, an array or a tensor."""
@@ -49,6 +51,7 @@ class StoredModel:
     weights: Mapping[str, np.ndarray]
     settings: Mapping[str, Any]  # the model and feature options that the file determines, by name
     alphabet: Alphabet | None  # None if the file stores none
+    trained_on: TrainingData = field(default_factory=TrainingData, compare=False, repr=False)
 
     @property
     def num_classes(self) -> int:

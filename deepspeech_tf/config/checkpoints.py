@@ -43,7 +43,11 @@ class TransferOptions:
     """Transfer"""
 
     drop_source_layers: int = option(
-        0, "Start the top N layers of the loaded model afresh, once. A block counts as one.", minimum=0
+        0,
+        "Start the top N layers of the loaded model afresh, once. A block counts as one. "
+        "auto: the output layer, if the alphabet changes.",
+        minimum=0,
+        auto=True,
     )
     freeze_source_layers: int = option(0, "Do not train the lowest N layers.", minimum=0)
     freeze_epochs: int = option(0, "Freeze them for the first N epochs only. 0: for good.", minimum=0)

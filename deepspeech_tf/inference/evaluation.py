@@ -1,5 +1,6 @@
 """A model and a set of clips -> loss, WER and CER."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,23 +13,38 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.config.inference import TestOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data import batching
+from deepspeech_tf.data.audio.bandwidth import narrow_band_notice
 from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.data.pipeline import Batch, Pipeline, batch_spec
 from deepspeech_tf.decoding.base import Decoder
+from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.inference import scoring
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
 from deepspeech_tf.ops.ctc import ctc_loss
 
+_WHY_THE_SCORER_WRITES_NOTHING = (
+    "Greedy decoding does give letters, so the likely cause is the scorer: its words do not match them, or its weights "
+    "are far off. Test without --scorer_path, and run `tune` once the model spells roughly right."
+)
+
+
+def _first_few(items: Sequence[str], most: int) -> str:
+    return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
 
 def pooled(name: str, results: Sequence[ClipResult], decoder: Decoder) -> Evaluation:
     if spoilt := [clip.wav_filename for clip in results if not math.isfinite(clip.loss)]:
         log.warning(
-            "The loss is not finite for %s of %s, left out of the mean loss: %s%s",
-            *(count(len(spoilt), "clip"), name, ", ".join(spoilt[:10]), " ..." * (len(spoilt) > 10)),
+            "The loss is not finite for %s of %s, left out of the mean loss: %s",
+            count(len(spoilt), "clip"),
+            name,
+            _first_few(spoilt, 10),
         )
-    return Evaluation(name, scoring.ranked(results, by_cer=decoder.alphabet.bytes_mode))
+    by_cer = decoder.alphabet.bytes_mode or not scoring.has_words([clip.src for clip in results])
+    return Evaluation(name, scoring.ranked(results, by_cer))
 
 
 class Evaluator:
@@ -80,22 +96,52 @@ class Evaluator:
         return results
 
     def test(
-        self, sets: Sequence[ClipSet], options: TestOptions, decoder: Decoder, show: Callable[[str], None]
+        self,
+        sets: Sequence[ClipSet],
+        trained_on: TrainingData,
+        options: TestOptions,
+        decoder: Decoder,
+        show: Callable[[str], None],
     ) -> list[Evaluation]:
         """Evaluate each set, `show` its report as soon as it is ready, and write --test_output_file."""
+        if sets and not trained_on.known:
+            log.info("This model does not say what it was trained on, so copies of its training clips go unnoticed.")
         evaluations = []
         for clips in sets:
-            log.info("Testing on %s with %s.", clips.name, decoder.description)
-            if unknown := decoder.unknown_words(sample.transcript for sample in clips.samples):
-                log.warning(
-                    "The scorer lacks %s of these transcripts (%s in all), which it can never get right: %s. "
-                    "A scorer built from more text would help.",
-                    count(len(unknown), "word"),
-                    count(unknown.total(), "use"),
-                    ", ".join(word for word, _ in unknown.most_common(8)) + ", ..." * (len(unknown) > 8),
-                )
-            evaluations.append(self.evaluate(clips, options.test_batch_size, decoder))
+            evaluations.append(self._test(clips, trained_on, options.test_batch_size, decoder))
             if options.test_output_file:
                 scoring.write_results(options.test_output_file, evaluations)
             show(scoring.format_report(evaluations[-1], options.report_count))
+            for warning in evaluations[-1].warnings:
+                log.warning("%s", warning)
         return evaluations
+
+    def _test(self, clips: ClipSet, trained_on: TrainingData, batch_size: int, decoder: Decoder) -> Evaluation:
+        log.info("Testing on %s with %s.", clips.name, decoder.description)
+        transcripts = [sample.transcript for sample in clips.samples]
+        if unknown := decoder.unknown_words(transcripts):
+            log.warning(
+                "The scorer lacks %s of these transcripts (%s in all), which it can never get right: %s. "
+                "A scorer built from more text would help.",
+                count(len(unknown), "word"),
+                count(unknown.total(), "use"),
+                _first_few([word for word, _ in unknown.most_common()], 8),
+            )
+        leaked, greedy = trained_on.covers(clips), GreedyDecoder(decoder.alphabet)
+        results, network_writes = [], False
+        for index, logits, loss in self.logits(clips, batch_size):
+            name, text = clips.samples[index].name, decoder.decode(logits)
+            results.append(scoring.score_clip(name, transcripts[index], text, loss, bool(leaked[index])))
+            network_writes = network_writes or bool(greedy.decode(logits))
+        warnings = []
+        if not any(result.res for result in results):
+            cause = _WHY_THE_SCORER_WRITES_NOTHING if network_writes else scoring.WHY_NOTHING_IS_WRITTEN
+            warnings.append(f"Every result on {clips.name} is empty. {cause}")
+        if notice := narrow_band_notice(clips.name, clips.bandwidth_hz, trained_on.bandwidth_hz):
+            warnings.append(notice)
+        return dataclasses.replace(
+            pooled(clips.name, results, decoder),
+            left_out=clips.left_out,
+            seen_by_scorer=decoder.seen_sentences(transcripts),
+            warnings=warnings,
+        )

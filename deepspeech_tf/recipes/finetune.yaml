@@ -1,6 +1,6 @@
-# From a small-corpus model to a new language. Name the model with --load_checkpoint_dir.
+# From a small-corpus model to a new language or new voices. Name the model with --load_checkpoint_dir.
 # Freezing layers and augmentation both did worse in benchmarks/transfer.py.
-drop_source_layers: 1
+drop_source_layers: auto
 dropout_rate: 0.15
 optimizer: muon
 weight_decay: 0.1

@@ -13,6 +13,7 @@ import numpy as np
 
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.batching import Plan
+from deepspeech_tf.data.manifests import leaks
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.data.pipeline import Draws
@@ -70,6 +71,9 @@ class Crew:
     @property
     def precision(self) -> str:
         return self.setup.precision
+
+    def leave_out(self, leaked: Sequence[Sequence[int]]) -> None:
+        self.setup.corpus = leaks.leave_out(self.setup.corpus, leaked)
 
     def rehearse(self) -> None:
         with self.runtime.hang_named():

@@ -4,6 +4,7 @@ Deciding changes nothing on disk.
 """
 
 import hashlib
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,12 +15,13 @@ from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import Transfer
 from deepspeech_tf.config.load import RIVALS, Config
-from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.config.option import AUTO, options_by_name
 from deepspeech_tf.config.yaml_file import read_yaml
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import typed_alphabet
 from deepspeech_tf.data.manifests.listing import Listing, alphabet_from_data, transcripts
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.training import data_history
 from deepspeech_tf.training.progress import Progress, Tally
 
 _METHOD = ("optimizer", "lr_schedule", "train_batch_seconds", "augment", "speed_factors", "best_by", "average_best")
@@ -85,7 +87,7 @@ def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -
 def _needs_own_folder(config: Config) -> UserError:
     return UserError(
         "--drop_source_layers would put the new model in the folder of the one it starts from. "
-        f"Pass --load_checkpoint_dir {config.load_dir} and a new --save_checkpoint_dir."
+        f"Pass --load_checkpoint_dir {shlex.quote(str(config.load_dir))} and a new --save_checkpoint_dir."
     )
 
 
@@ -96,28 +98,34 @@ def _from_source(config: Config, listings: Sequence[Listing], separate: bool) ->
     if options.keep_shared_labels and not options.drop_source_layers:
         raise UserError("--keep_shared_labels starts a new output layer. Add --drop_source_layers 1.")
     model = sources.open_model(path, config.saving.load_train)
-    shared_with = None
-    if not options.drop_source_layers:
+    shared_with, drop = None, options.drop_source_layers
+    if not drop:
         alphabet = sources.same_alphabet(model, path, config)
     else:
         typed = typed_alphabet(config.text)
-        needs_own = options.keep_shared_labels or typed is None
+        needs_own = options.keep_shared_labels or typed is None or drop == AUTO
         own = sources.source_alphabet(model, path, config, None) if needs_own else None
-        if typed is None and own is not None and not any(own.spell(t)[1] for t in transcripts(listings)):
+        if typed is None and own is not None and not any(own.spell(t)[1] for t in transcripts(listings, own.labels)):
             log.info("No alphabet was given. The source's covers the data, so it is kept.")
             typed = own
         alphabet = typed or alphabet_from_data(listings)
-        if options.keep_shared_labels:
+        if drop == AUTO:
+            drop = 0 if alphabet == own else 1
+            if not drop:
+                log.info("The alphabet is the source's, so the output layer is kept.")
+        if options.keep_shared_labels and drop:
             if own is None:
                 raise sources.unknown_alphabet(model)
-            if options.drop_source_layers > 1:
+            if drop > 1:
                 log.warning("--keep_shared_labels helps little here: the layer that fed those columns is fresh.")
             shared_with = own
     spec = sources.spec_of(model, config, alphabet)
+    held_out = [listing for listing in listings if listing.role != "train"]
+    spec = data_history.completed(spec, path, saying=transcripts(held_out))
     log.info("Starting from %s. The step count, the rate and the optimiser start afresh.", model.description)
     progress = _new_progress(config)
-    progress.source, progress.dropped_layers = sources.source_paths(config), options.drop_source_layers
-    return Origin(spec, progress, transfer=Transfer(model, options.drop_source_layers, shared_with))
+    progress.source, progress.dropped_layers = sources.source_paths(config), drop
+    return Origin(spec, progress, transfer=Transfer(model, drop, shared_with))
 
 
 def _resume(
@@ -126,6 +134,7 @@ def _resume(
     progress = Progress.from_stored(last.progress)
     _check_same_source(config, progress, separate)
     spec = sources.spec_of(last.model, config, sources.same_alphabet(last.model, store.folder, config))
+    spec = data_history.completed(spec, store.folder)
     _check_same_method(config, store)
     if finished:
         progress.run_start_epoch = progress.epoch
@@ -151,12 +160,12 @@ def _resume(
 def _check_same_source(config: Config, progress: Progress, separate: bool) -> None:
     """Resuming must not quietly take the place of the transfer that the flags ask for."""
     drop = config.transfer.drop_source_layers
-    if drop and not separate and not progress.dropped_layers:
+    if drop and not separate and not (progress.source if drop == AUTO else progress.dropped_layers):
         raise _needs_own_folder(config)
     if separate and not set(progress.source) & set(sources.source_paths(config)):
         began = f"from {progress.source[0]}" if progress.source else "from scratch"
         flag, wanted = "--load_checkpoint_dir", f"start from {config.load_dir}"
-    elif drop and drop != progress.dropped_layers:
+    elif drop not in (0, AUTO, progress.dropped_layers):
         began = f"with {count(progress.dropped_layers, 'layer')} dropped"
         flag, wanted = "--drop_source_layers", f"drop {drop}"
     else:
@@ -169,7 +178,7 @@ def _check_same_source(config: Config, progress: Progress, separate: bool) -> No
 
 def _check_same_method(config: Config, store: CheckpointStore) -> None:
     """A checkpoint remembers the network but not how it is trained, so a forgotten --config must not pass unseen."""
-    path, known = store.folder / runlog.CONFIG_FILE, options_by_name(Config.sections().values())
+    path, known = runlog.path_of(store.folder, runlog.CONFIG_FILE), options_by_name(Config.sections().values())
     try:
         before = read_yaml(path, known) if path.is_file() else {}
     except UserError as error:
@@ -180,14 +189,14 @@ def _check_same_method(config: Config, store: CheckpointStore) -> None:
     if lost and config.training.epochs:
         raise UserError(
             f"The run in {store.folder} was trained with --{', --'.join(lost)}, which this command lacks. "
-            f"Add its recipe again, or --config {path}, or give those flags new values."
+            f"Add its recipe again, or --config {shlex.quote(str(path))}, or give those flags new values."
         )
     now = {
         **vars(config.optimizer),
         **vars(config.dropout),
         **{name: getattr(config.training, name) for name in ("train_batch_size", "gradient_accumulation")},
         "trim_silence": config.data.trim_silence,
-        "normalize_text": config.text.normalize_text,
+        **{name: getattr(config.text, name) for name in ("normalize_text", "keep_characters", "merge_characters")},
     }
     changes = [
         f"--{name} from {before[name]} to {value}"

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from deepspeech_tf import __version__, files
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.tools.report import curves, results, settings
 from deepspeech_tf.tools.report.markup import Markup, note, tag
 from deepspeech_tf.tools.report.run import Run, read_runs
@@ -18,6 +19,14 @@ _META = Markup(
     '<meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
+
+
+def _is_report(path: Path) -> bool:
+    page = path.read_bytes()
+    return page.startswith(DOCTYPE.encode()) and b'<footer><p class="note">Written by deepspeech-tf' in page
+
+
+REPORT = files.Kind("report", _is_report)
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -41,6 +50,9 @@ def render(runs: Sequence[Run]) -> str:
 
 def write_report(run_dirs: Sequence[Path], output: Path) -> None:
     """Write the page of one run's save folder, or of several compared."""
-    page = render(read_runs(run_dirs))
-    with files.atomic_write(output) as file:
-        file.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+    files.write_text(output, render(read_runs(run_dirs)), REPORT)
+
+
+def write_own_report(folder: Path) -> Path:
+    """Write a run's page into its folder, and return where."""
+    return runlog.write_file(folder, REPORT_FILE, render(read_runs([folder])), REPORT)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from deepspeech_tf.checkpoints import runlog
-from deepspeech_tf.tools.report.figures import number
+from deepspeech_tf.tools.report.figures import number, objects
 
 Entry = dict[str, Any]
 
@@ -36,6 +36,11 @@ class Run:
         marked = [entry for entry in (*validated, *self.averages) if entry.get("best")]
         marked.sort(key=lambda entry: entry["epoch"])  # an average comes after the epoch that it ends with
         return marked[-1] if marked else min(validated, key=lambda epoch: epoch["dev_loss"], default={})
+
+    @property
+    def dev_sets(self) -> list[Entry]:
+        """Each with its counts of leaked clips, and its `notes`."""
+        return [each for each in objects(self.start.get("sets")) if each.get("role") == "dev"]
 
     @property
     def seconds(self) -> float | None:

@@ -57,6 +57,7 @@ class Member(Crew):
     def orders(self) -> dict[str, Callable[..., object]]:
         """What a worker does on each order."""
         return {
+            "leave_out": self.leave_out,
             "rehearse": self.rehearse,
             "thaw": self._thaw_at,
             "publish": self.publish,
@@ -191,6 +192,11 @@ class Member(Crew):
             return min(found.values(), key=lambda layout: (layout["batch_size"], -layout["splits"]))
 
         return Layout(**self.link.settle(dataclasses.asdict(search()) if self.computes else None, smallest))
+
+    def leave_out(self, leaked: Sequence[Sequence[int]]) -> None:
+        """Only the chief knows what the model was trained on before."""
+        self.order("leave_out", leaked=leaked)
+        super().leave_out(leaked)
 
     def rehearse(self) -> None:
         self.order("rehearse")
