@@ -35,7 +35,7 @@ def _define(known: Mapping[str, Option]) -> flags.FlagValues:
     values = flags.FlagValues()
     for name, option in known.items():
         if name == option.name:
-            define = flags.DEFINE_multi if option.kind is tuple else flags.DEFINE
+            define = flags.DEFINE_multi if option.kind is tuple or option.joined_by is not None else flags.DEFINE
             define(
                 parser=_Parser(option),
                 serializer=flags.ArgumentSerializer(),
@@ -56,6 +56,8 @@ def parse(words: Sequence[str], known: Mapping[str, Option], takes_arguments: bo
     for name, value in typed.items():
         if known[name].kind is tuple:
             typed[name] = tuple(item for items in value for item in items)
+        elif (separator := known[name].joined_by) is not None:
+            typed[name] = separator.join(filter(None, value))
     return typed, arguments
 
 

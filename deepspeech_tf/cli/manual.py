@@ -9,7 +9,8 @@ _INTRODUCTION = """\
 <!-- Generated from the options' definitions by `make docs`. Do not edit. -->
 
 Write `--name value` or `--name=value`. A switch takes `--name`, `--noname`, or `true` or `false` as its value.
-A LIST takes commas or spaces. `--flagfile FILE` reads flags from a file, one a line.
+A LIST takes commas or spaces, and a repeated flag adds to it.
+`--flagfile FILE` reads flags from a file, one a line.
 
 Every flag is also a key of the YAML file that `--config` takes. Defaults give way to the YAML, and the YAML to typed
 flags. Relative paths in it start at the current folder, as they do in flags.

@@ -4,6 +4,7 @@ import sys
 
 from deepspeech_tf import console
 from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.load import Config
 
 
@@ -32,6 +33,6 @@ COMMAND = Command(
     "train",
     "Train, then test, then export: whichever the flags ask for.\n"
     "After an interruption, the same command finishes the run.",
-    list(Config.sections().values())[1:],
+    [section for section in Config.sections().values() if section is not GeneralOptions],  # those come last
     run_job,
 )

@@ -16,7 +16,7 @@ class ExportOptions:
     export_zip: bool = option(False, "Also pack the .tflite, the model card and --scorer_path into <export_dir>.zip.")
     export_file_name: str = option("output_graph", "Name of the exported model, without an extension.")
     remove_export: bool = option(
-        False, "Overwrite files that have the export's names even if deepspeech-tf did not write them."
+        False, "Overwrite whatever has the export's names. Otherwise an earlier model moves to earlier-export-N."
     )
     n_steps: int = option(
         16,

@@ -34,6 +34,7 @@ class Option:
     below: float | None = None
     auto: bool = False  # a number that may be "auto", which becomes AUTO
     path: bool = False  # "~" is expanded
+    joined_by: str | None = None  # for text that is a list, such as "0,2": what joins the values of a repeated flag
     aliases: Sequence[str] = ()
     no_effect: bool = False  # accepted for old commands' sake; `help` says why it does nothing
 

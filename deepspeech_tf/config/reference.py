@@ -1,9 +1,9 @@
 """`--help` and the flag reference, rendered from the options' definitions."""
 
-import textwrap
 from collections.abc import Sequence
 
 from deepspeech_tf.config.option import Option, options_of
+from deepspeech_tf.console import wrap
 
 _PLACEHOLDERS = {bool: "", int: " N", float: " X", str: " TEXT", tuple: " LIST"}
 
@@ -30,7 +30,7 @@ def help_text(sections: Sequence[type], leave_out: Sequence[str] = ()) -> str:
         lines += ["", f"{section.__doc__}:"]
         for each in (each for each in options_of(section) if each.name not in leave_out):
             lines.append(f"  {_spelling(each)}" + (f"  [{_default(each)}]" if _default(each) else ""))
-            lines += textwrap.wrap(_meaning(each), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+            lines.append(wrap(_meaning(each), indent=6))
     return "\n".join(lines)
 
 
