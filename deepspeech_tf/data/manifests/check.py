@@ -22,7 +22,7 @@ from deepspeech_tf.data.manifests.characters import UnknownCharacters
 from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
 from deepspeech_tf.data.manifests.csv import as_text_cell
 from deepspeech_tf.data.manifests.index import Selection
-from deepspeech_tf.data.manifests.listing import Listing
+from deepspeech_tf.data.manifests.listing import Listing, with_text_rules
 from deepspeech_tf.data.manifests.missing import advice_on_missing
 from deepspeech_tf.data.manifests.probe import Fault, Probe, probe_clips
 from deepspeech_tf.data.manifests.sample import Sample
@@ -58,6 +58,7 @@ def check_corpus(
 
     `stride` is the number of feature frames that the model turns into one output frame.
     """
+    listings = with_text_rules(listings, alphabet)
     unknown = UnknownCharacters(alphabet, alphabet_is_fixed)
     formats: Counter[tuple[int, int]] = Counter()
     sets, all_skips, errors = [], [], []

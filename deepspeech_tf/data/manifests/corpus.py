@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,14 +23,17 @@ class ClipSet:
     content_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # see `Clip.content_id`
     bandwidth_hz: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     left_out: int = 0  # dev or test clips that were dropped because the model is trained on them
+    left_out: int = 0  # dev or test clips that were dropped because the model is trained on them
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def select(self, indices: np.ndarray) -> "ClipSet":
         samples = Selection(self.samples, indices)
-        measured = (self.content_ids[indices], self.bandwidth_hz[indices]) if len(self.content_ids) else ()
-        return ClipSet(self.role, self.name, samples, self.frames[indices], self.seconds[indices], *measured)
+        chosen = replace(self, samples=samples, frames=self.frames[indices], seconds=self.seconds[indices])
+        if not len(self.content_ids):
+            return chosen
+        return replace(chosen, content_ids=self.content_ids[indices], bandwidth_hz=self.bandwidth_hz[indices])
 
     def fingerprint(self) -> str:
         """Changes with the clips' lengths or texts, but not when the corpus moves to another folder."""
