@@ -217,7 +217,7 @@ def _identity(path: str | Path) -> tuple[int, int, int] | None:
 
 
 def protect_inputs(paths: Iterable[str | Path]) -> None:
-    """Keep every output off these files, until `forget_inputs`. Those that flags and arguments name are protected."""
+    """Keep every output off these files, until `forget_inputs`. A command adds those that its words name."""
     _inputs.update(filter(None, map(_identity, paths)))
 
 
@@ -230,18 +230,20 @@ def is_input(path: str | Path) -> bool:
 
 
 def is_stream(path: str | Path) -> bool:
-    return bool(_STREAM.fullmatch(str(path))) or (os.path.exists(path) and not os.path.isfile(path))
+    """Whether this is a pipe, a device or one of our descriptors: written to as it is, and never replaced."""
+    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return is_special or bool(_STREAM.fullmatch(str(path)))
 
 
 def why_protected(path: str | Path, kind: Kind = FIXED_NAME) -> str | None:
     """Why the file at `path` must stay, as in "PATH was changed ...". None if we may write there."""
-    if os.path.isdir(path):
-        return "is a folder"
-    if is_stream(path) or not os.path.exists(path):
+    if is_stream(path):
         return None
+    path = _real(path)
+    if not path.is_file():
+        return "is a folder" if path.exists() else None
     if is_input(path):
         return "is an input of this command"
-    path = _real(path)
     if not path.stat().st_size:  # as mktemp leaves it
         return None
     if not _versions(path):
@@ -261,12 +263,12 @@ def require_replaceable(path: str | Path, kind: Kind = FIXED_NAME, flag: str = "
 
 def require_writable(path: str | Path, flag: str, *, folder: bool, kind: Kind = FIXED_NAME) -> None:
     """Fail now, not after hours of work, if a file or folder cannot be made at `path`, or a file there must stay."""
-    path = Path(path).absolute()
+    typed, path = path, Path(path).absolute()
     if path.exists() and path.is_dir() != folder:
         wanted, found = ("folder", "file") if folder else ("file", "folder")
         raise UserError(f"--{flag} must name a {wanted}, but {path} is a {found}.")
     if not folder:
-        require_replaceable(path, kind, flag)
+        require_replaceable(typed, kind, flag)
     existing = next(place for place in (path, *path.parents) if place.exists())
     if existing != path and not existing.is_dir():
         raise UserError(f"--{flag}: {path} cannot be made, since {existing} is a file. Use another path.")

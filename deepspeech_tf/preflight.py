@@ -1,6 +1,7 @@
 """The checks that need no TensorFlow, so that a slip in a command is caught at once."""
 
 import dataclasses
+import logging
 import os
 from typing import Any
 
@@ -121,6 +122,7 @@ def _warn_of_idle_flags(config: Config) -> None:
         if name in typed and values[other] not in choices:
             log.warning("--%s has no effect without --%s %s.", name, other, " or ".join(choices))
     if "train_hours" in typed and "epochs" in config.given:
-        (log.info if config.general.config else log.warning)("--train_hours has no effect beside --epochs.")
+        level = logging.INFO if config.general.config else logging.WARNING  # a file's hours are meant to be overridden
+        log.log(level, "--train_hours has no effect beside --epochs.")
     if config.training.train_batch_seconds and "train_batch_size" in typed:
         log.warning("--train_batch_size has no effect beside --train_batch_seconds.")

@@ -169,6 +169,8 @@ OWN_WRITERS = {
     "devices/machine.py": "a setting in /proc",
     "export/write.py": "its staging folder; an earlier export is moved, never deleted",
     "export/saved_model.py": "the staging folder",
+    "data/augment/waveform.py": "a buffer in memory",
+    "checkpoints/original/tf1.py": "a temporary folder",
     "checkpoints/archive.py": "members of an archive that the caller has opened",
     "checkpoints/store.py": "checkpoints, known by their serial names",
     "checkpoints/runlog.py": "the run's log, known by its content",

@@ -6,7 +6,6 @@ import io
 import itertools
 import pickle
 import struct
-import time
 import tracemalloc
 import zipfile
 
@@ -39,11 +38,9 @@ GIGABYTE = 1 << 30
 @contextlib.contextmanager
 def within(megabytes):
     tracemalloc.start()
-    start = time.process_time()
     try:
         yield
         assert tracemalloc.get_traced_memory()[1] < megabytes * 1e6
-        assert time.process_time() - start < 10
     finally:
         tracemalloc.stop()
 

@@ -63,6 +63,14 @@ def test_file_lists_take_commas_or_spaces(words):
     assert parsed("--train_files", *words, "--epochs", 1).data.train_files == ("a", "b", "c")
 
 
+def test_a_repeated_list_flag_adds_to_the_list_and_replaces_that_of_the_yaml(tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text("test_files: [x]\n")
+    words = ["--test_files", "a", "--gpus", "0", "--keep_characters", ":", "--test_files=b", "--gpus", "2", "--keep_characters", "!"]
+    config = parsed("--config", tmp_path / "c.yaml", *words)
+    assert (config.data.test_files, config.devices.gpus, config.text.keep_characters) == (("a", "b"), "0,2", ":!")
+    assert not capsys.readouterr().err
+
+
 def test_a_real_file_may_have_a_comma_or_space_in_its_name(tmp_path):
     path = tmp_path / "my clips, all.csv"
     path.touch()

@@ -66,8 +66,9 @@ def test_a_report_replaces_only_our_unchanged_report(cli, here):
     assert cli("report", "run").code == 0
     with open("page.html", "a") as page:
         page.write("<p>My notes")
+    shutil.copy("page.html", "copy.html")
     before = contents(here)
-    for name in ("mine.html", "page.html", "run/config.yaml", "run/metrics.jsonl"):
+    for name in ("mine.html", "page.html", "copy.html", "run/config.yaml", "run/metrics.jsonl"):
         assert cli("report", "run", "--output", name).code == 2
     assert contents(here) == before
 

@@ -93,10 +93,11 @@ def check_possible(options: ExportOptions, spec: ModelSpec, scorer_path: str) ->
     from deepspeech_tf.models.build import weight_sizes  # it loads TensorFlow
 
     num_weights = sum(weight_sizes(spec).values())
-    tflite_bytes = options.export_tflite * num_weights * (1 if options.export_quantize else 4)
+    tflite_bytes = 0
     if options.export_tflite:
+        tflite_bytes = num_weights * (1 if options.export_quantize else 4)
         _check_fits_tflite(spec, tflite_bytes, options.export_quantize)
-    needed = tflite_bytes + options.export_savedmodel * 4 * num_weights
+    needed = tflite_bytes + (4 * num_weights if options.export_savedmodel else 0)
     if options.export_zip:
         needed += tflite_bytes + _checked_scorer_bytes(scorer_path)
     _check_space(Path(options.export_dir).absolute(), needed)
