@@ -65,8 +65,9 @@ def test_file_lists_take_commas_or_spaces(words):
 
 def test_a_repeated_list_flag_adds_to_the_list_and_replaces_that_of_the_yaml(tmp_path, capsys):
     (tmp_path / "c.yaml").write_text("test_files: [x]\n")
-    words = ["--test_files", "a", "--gpus", "0", "--keep_characters", ":", "--test_files=b", "--gpus", "2", "--keep_characters", "!"]
-    config = parsed("--config", tmp_path / "c.yaml", *words)
+    first = ("--test_files", "a", "--gpus", "0", "--keep_characters", ":")
+    second = ("--test_files=b", "--gpus", "2", "--keep_characters", "!")
+    config = parsed("--config", tmp_path / "c.yaml", *first, *second)
     assert (config.data.test_files, config.devices.gpus, config.text.keep_characters) == (("a", "b"), "0,2", ":!")
     assert not capsys.readouterr().err
 

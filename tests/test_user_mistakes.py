@@ -99,6 +99,7 @@ def test_a_wrong_path_stops_the_run_before_step_1(train, tmp_path, flags, advice
     assert (result.code, advice in result.err, list(tmp_path.rglob("*.npz"))) == (2, True, [])
 
 
+@pytest.mark.slow
 def test_a_dropped_layer_is_not_dropped_again_for_the_test_or_the_export(train, tmp_path):
     write_checkpoint(tmp_path / "release" / "best_dev-1", random_variables(width=16, classes=29))
     greek = ("--alphabet_config_path", alphabet_file("greek.txt", " αβγ"), "--drop_source_layers", 1)
@@ -121,6 +122,7 @@ def test_an_alphabet_that_lost_a_line_is_shown_beside_the_models(train, cli):
         assert expected in result.err
 
 
+@pytest.mark.slow
 def test_a_bytes_model_is_exported_by_train_with_only_its_folder(train, cli, tmp_path):
     train([(AUDIO, "你好")], "--bytes_output_mode", "--epochs", 0)
     assert cli("train", "--checkpoint_dir", "run", "--export_dir", "out", "--export_tflite").code == 0
@@ -139,6 +141,7 @@ def test_an_opaque_cudnn_failure_names_the_batch_and_the_likely_causes(train, mo
         assert expected in result.err
 
 
+@pytest.mark.slow
 def test_two_noise_files_last_three_epochs_and_no_thread_outlives_the_run(train, tmp_path):
     (tmp_path / "noise.csv").write_text(f"wav_filename\n{wav('a.wav')}\n{wav('b.wav', SPEECH[::-1])}\n")
     before = set(threading.enumerate())
@@ -147,6 +150,7 @@ def test_two_noise_files_last_three_epochs_and_no_thread_outlives_the_run(train,
     assert not [thread for thread in set(threading.enumerate()) - before if not thread.daemon]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_after_a_clip_vanished_from_it(train, tmp_path, monkeypatch):
     def append_and_remove(folder, event, **fields):
         append(folder, event, **fields)
