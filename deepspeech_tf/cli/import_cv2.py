@@ -21,7 +21,7 @@ def _import(invocation: Invocation) -> None:
 COMMAND = Command(
     "import_cv2",
     "Turn one language of Common Voice into CSVs and an alphabet.\n"
-    "Writes train.csv, dev.csv, test.csv and alphabet.txt into DIR/clips.",
+    "Writes train.csv, dev.csv, test.csv and alphabet.txt into DIR/clips, or DIR/audios for Spontaneous Speech.",
     (ImportOptions, CommonVoiceOptions),
     _import,
     arguments="DIR",

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from deepspeech_tf.config.option import option
 
+KEEP_HELP = "Marks, digits, symbols or capitals that spell in this language, and that the text rules must keep."
+MERGE_HELP = "Write one character as another in all text. Pairs are OLD=NEW, with commas between them."
+
 
 @dataclass(frozen=True)
 class TextOptions:
@@ -16,10 +19,8 @@ class TextOptions:
     )
     bytes_output_mode: bool = option(False, "Predict UTF-8 bytes, with no alphabet.")
     normalize_text: bool = option(False, "Lower-case the text and strip its punctuation, in any script.")
-    keep_characters: str = option(
-        "", "Marks, digits, symbols or capitals that spell in this language, and that the text rules must keep."
-    )
-    merge_characters: str = option("", "Write one character as another in all text, as in ş=ș,ţ=ț.")
+    keep_characters: str = option("", KEEP_HELP)
+    merge_characters: str = option("", MERGE_HELP)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from deepspeech_tf.config.data import KEEP_HELP, MERGE_HELP
 from deepspeech_tf.config.option import option
 
 
@@ -11,13 +12,14 @@ class ImportOptions:
 
     output_dir: str = option("", "Folder for the CSVs and alphabet.txt, in place of the usual one.", path=True)
     max_duration_s: float | None = option(
-        None, "Leave out clips of more seconds. Unless typed: 20 for Common Voice, else no limit.", above=0
+        None, "Leave out clips of more seconds. Default: 20 for Common Voice, 60 for its Spontaneous Speech, else no limit.", above=0
     )
     filter_alphabet: str = option("", "Use this alphabet, and leave out the clips that it cannot spell.", path=True)
     min_character_clips: int = option(
         1, "Leave out the clips that hold a character found in fewer clips than this.", minimum=1
     )
-    keep_characters: str = option("", "Digits or symbols that are letters in this language, such as 7.")
+    keep_characters: str = option("", KEEP_HELP)
+    merge_characters: str = option("", MERGE_HELP)
     normalize: bool = option(
         False, "Take the accents off Latin letters, except those in --filter_alphabet. Other scripts stay."
     )
@@ -32,13 +34,13 @@ class ImportOptions:
 class CommonVoiceOptions:
     """Common Voice"""
 
-    audio_dir: str = option("", "Folder of the clips, where the CSVs go too. Default: DIR/clips.", path=True)
+    audio_dir: str = option("", "Folder of the clips, where the CSVs go too. Default: DIR/clips, or DIR/audios.", path=True)
     resplit: bool = option(False, "Split validated.tsv even if the release has its own three sets.")
     holdout_clips: int = option(
         0, "Clips to aim for in dev, and in test, when splitting. 0: a tenth, at most 5,000.", minimum=0
     )
     share_speakers: bool = option(
-        False, "When splitting, keep only sentences apart. The test then says nothing about new voices."
+        False, "Let a speaker be in several sets. The test then says nothing about new voices."
     )
     space_after_every_character: bool = option(
         False, "it had none in DeepSpeech 0.9.3 either. Text without spaces trains as it is.", no_effect=True

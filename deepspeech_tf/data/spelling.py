@@ -3,7 +3,8 @@
 import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
 
 import regex
 
@@ -11,6 +12,8 @@ from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.console import count
 from deepspeech_tf.data import annotations, lookalikes, text
 from deepspeech_tf.errors import UserError
+
+Row = TypeVar("Row")
 
 _TYPED_APOSTROPHES = "'\u2019\u2018`\u00b4\u055a"
 _APOSTROPHE_LETTERS = "\u02bc\u02bb\ua78c"  # letters to Unicode, so never taken for quotation marks
@@ -287,6 +290,10 @@ class TextRules:
         else:
             spells = (mark == _GERESH and _spells(before)) or (inside and mark in (_MIDDLE_DOT, _GERSHAYIM, _TSHEG))
         return mark if spells else ""
+
+
+def evenly_sampled(rows: Sequence[Row]) -> Sequence[Row]:
+    return rows[:: 1 + len(rows) // SAMPLE_LINES]
 
 
 def merge_pairs(flag: str) -> list[tuple[str, str]]:

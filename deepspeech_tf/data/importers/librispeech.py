@@ -25,10 +25,11 @@ def _find(folder: Path, pattern: str) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith("."))  # macOS leaves ._ files
 
 
-def _transcript(words: str) -> str:
+def _normalized(words: str, screen: Screen) -> str:
     # The published transcripts need only lower case, which keeps error rates comparable with others'.
-    lowered = text.clean(words).lower()
-    return lowered if set(lowered) <= set(ENGLISH.labels) else text.normalize(words)
+    lowered = screen.rules.match_case(words)
+    is_plain = set(lowered) <= set(ENGLISH.labels) and not screen.options.merge_characters
+    return lowered if is_plain else screen.rules.apply(words)
 
 
 def _chapter(table: Path) -> Iterator[Utterance]:
@@ -39,13 +40,13 @@ def _chapter(table: Path) -> Iterator[Utterance]:
             path = os.path.join(table.parent, f"{name}.flac")
             if not os.path.exists(path) and os.path.exists(converted := path.removesuffix("flac") + "wav"):
                 path = converted
-            yield Utterance(path, _transcript(words), name.split("-")[0], subset, f"{table.name}, line {number}")
+            yield Utterance(path, words, name.split("-")[0], subset, f"{table.name}, line {number}")
 
 
 def import_librispeech(folder: Path, options: ImportOptions) -> output.Imported:
     output.require_folder(folder, _WANTED)
-    screen = Screen(options)
     listed = [each for table in _find(folder, "*.trans.txt") for each in _chapter(table)]
+    screen = Screen(options, sentences=[each.transcript for each in listed])
     subsets = sorted({each.part for each in listed}, key=lambda name: (not name.startswith("train"), name))
     packed = [path.name for path in sorted(folder.glob("*.tar.gz")) if path.name.split(".")[0] not in subsets]
     if not listed:
@@ -58,17 +59,18 @@ def import_librispeech(folder: Path, options: ImportOptions) -> output.Imported:
     if packed:
         log.warning("Not imported, since they are not unpacked: %s.", ", ".join(packed))
     destination = Path(options.output_dir or folder)
-    files.require_writable(destination, "output_dir", folder=True)
+    names = {subset: f"librivox-{subset}.csv" for subset in subsets}
+    output.require_writable(destination, names.values(), screen)
 
     transcribed = {Path(each.audio_path) for each in listed}
     for path in _find(folder, "*.flac"):
         if path not in transcribed:
             screen.left_out.append(LeftOut("", str(path), "no transcript names it"))
     sets = defaultdict(list)
-    for each in screen.usable(listed):
+    for each in screen.usable(listed, lambda words: _normalized(words, screen)):
         sets[each.part].append(each)
     for subset in subsets:
         if not sets[subset]:
             raise output.nothing_usable(subset, screen, "Unpack it again, or move it out of the folder.")
-    named = {f"librivox-{subset}.csv": sets[subset] for subset in subsets}
+    named = {name: sets[subset] for subset, name in names.items()}
     return output.write_corpus(destination, named, screen, english=True)

@@ -1,17 +1,19 @@
 """Writing an imported corpus, and saying what it holds and what was left out."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from deepspeech_tf import files
-from deepspeech_tf.console import count, duration, log
-from deepspeech_tf.data import text
+from deepspeech_tf import console, files
+from deepspeech_tf.console import count, duration
+from deepspeech_tf.data import lookalikes, text
 from deepspeech_tf.data.alphabet import ENGLISH, Alphabet, build_alphabet
 from deepspeech_tf.data.importers.screening import LeftOut, Screen, Utterance, character_clips
-from deepspeech_tf.data.manifests.csv import write_csv
+from deepspeech_tf.data.manifests.csv import csv_text
+from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.spelling import merge_pairs
 from deepspeech_tf.errors import UserError
 
 ALPHABET_FILE = "alphabet.txt"
@@ -26,7 +28,7 @@ class Imported:
     folder: Path
     sets: Mapping[str, Sequence[Utterance]]  # by the CSV's file name
     alphabet: Alphabet
-    left_out: Sequence[LeftOut]
+    screen: Screen  # knows what was left out, and what the text rules changed
 
     def files_for(self, role: str) -> list[str]:
         """The CSVs to give to --train_files, --dev_files or --test_files."""
@@ -58,24 +60,32 @@ def nothing_usable(what: str, screen: Screen, fix: str) -> UserError:
     return UserError(f"{what} has no usable clip, so nothing was written.{why}{fix}")
 
 
+def _names_to_write(folder: Path, csv_names: Iterable[str], screen: Screen) -> list[str]:
+    path = folder / ALPHABET_FILE
+    is_the_filter = screen.alphabet and path.exists() and path.samefile(screen.alphabet.origin)
+    return [*csv_names, LEFT_OUT_FILE] if is_the_filter else [*csv_names, ALPHABET_FILE, LEFT_OUT_FILE]
+
+
+def require_writable(folder: Path, csv_names: Iterable[str], screen: Screen) -> None:
+    """Refuse now, and not after every clip has been decoded, if the import would replace a file of the user's."""
+    files.require_writable(folder, "output_dir", folder=True)
+    for name in _names_to_write(folder, csv_names, screen):
+        files.require_writable(folder / name, "output_dir", folder=False)
+
+
 def write_corpus(folder: Path, sets: Mapping[str, Sequence[Utterance]], screen: Screen, *, english: bool) -> Imported:
     alphabet = screen.alphabet or build_alphabet(each.transcript for rows in sets.values() for each in rows)
     if english and not screen.alphabet and set(alphabet.labels) <= set(ENGLISH.labels):
         alphabet = ENGLISH  # in its order, so that published English models fit with no layer dropped
-    alphabet_path = folder / ALPHABET_FILE
-    is_the_filter = screen.alphabet and alphabet_path.exists() and alphabet_path.samefile(alphabet.origin)
-    names = [*sets] if is_the_filter else [*sets, ALPHABET_FILE]
-    if earlier := [name for name in names if (folder / name).exists()]:
-        log.info("Replacing %s in %s.", ", ".join(earlier), folder)
+    texts = {ALPHABET_FILE: alphabet.to_text(), LEFT_OUT_FILE: "".join(f"{_line(each)}\n" for each in screen.left_out)}
     for name, rows in sets.items():
-        write_csv(folder / name, ((each.audio_path, each.transcript) for each in rows))
-    if not is_the_filter:
-        files.write_text(alphabet_path, alphabet.to_text())
-    if screen.left_out:
-        files.write_text(folder / LEFT_OUT_FILE, "".join(f"{_line(entry)}\n" for entry in screen.left_out))
-    else:
-        (folder / LEFT_OUT_FILE).unlink(missing_ok=True)
-    return Imported(folder, sets, alphabet, screen.left_out)
+        samples = (Sample(each.audio_path, each.transcript, "", 0, speaker=each.speaker) for each in rows)
+        texts[name] = csv_text(folder / name, samples)
+    names = _names_to_write(folder, sets, screen)
+    files.write_all({folder / name: texts[name] for name in names if texts[name]}, "output_dir")
+    if not screen.left_out:
+        files.remove(folder / LEFT_OUT_FILE)
+    return Imported(folder, sets, alphabet, screen)
 
 
 def _listed(characters: Sequence[str]) -> str:
@@ -88,7 +98,10 @@ def _character_notes(imported: Imported) -> list[str]:
     counts = character_clips(clips.values())
     limit = max(_RARE_BELOW_CLIPS, len(clips) * _RARE_BELOW_SHARE)
     rare = sorted((number, character) for character, number in counts.items() if number < limit)
-    notes = []
+    notes = imported.screen.rules.notes()
+    times = Counter("".join(each.transcript for each in clips.values()))
+    if alike := lookalikes.warning(times, merge_pairs(imported.screen.options.merge_characters)):
+        notes.append(alike)
     if rare:
         shown = _listed([f"{text.describe(character)} in {count(number, 'clip')}" for number, character in rare])
         notes += [
@@ -102,16 +115,14 @@ def _character_notes(imported: Imported) -> list[str]:
 
 
 def summary(imported: Imported) -> str:
-    width = max(map(len, [*imported.sets, ALPHABET_FILE]))
-    lines = [f"Wrote to {imported.folder}:"]
+    table = []
     for name, rows in imported.sets.items():
         length = duration(sum(each.duration_s for each in rows))
-        speakers = count(len({each.speaker for each in rows}), "speaker")
-        lines.append(f"  {name:<{width}}  {count(len(rows), 'clip'):>15}  {length:>9}  {speakers:>15}")
-    lines.append(f"  {ALPHABET_FILE:<{width}}  {count(len(imported.alphabet.labels), 'label'):>15}")
-    if imported.left_out:
-        total = count(len(imported.left_out), "clip")
-        lines += [f"Left out {total}, all listed in {LEFT_OUT_FILE}:", reasons(imported.left_out)]
+        table.append([name, count(len(rows), "clip"), length, count(len({each.speaker for each in rows}), "speaker")])
+    table.append([ALPHABET_FILE, count(len(imported.alphabet.labels), "label")])
+    lines = [f"Wrote to {imported.folder}:", console.table(table, right=[1, 2, 3], indent=2)]
+    if left_out := imported.screen.left_out:
+        lines += [f"Left out {count(len(left_out), 'clip')}, all listed in {LEFT_OUT_FILE}:", reasons(left_out)]
     else:
         lines.append("Left out no clip.")
     lines += [*_character_notes(imported), "Flags for train:"]

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from deepspeech_tf import console
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.importing import ImportOptions
 from deepspeech_tf.data import features, text
@@ -14,6 +15,7 @@ from deepspeech_tf.data.alphabet import read_alphabet
 from deepspeech_tf.data.manifests.check import frames_needed
 from deepspeech_tf.data.manifests.probe import Fault, probe_clips
 from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.spelling import TextRules, evenly_sampled
 
 _FEATURES = FeatureOptions()
 _AUDIO_REASONS = {
@@ -54,18 +56,31 @@ def _described(characters: Iterable[str]) -> str:
 class Screen:
     """Passes the utterances that can be trained on, and records the rest in `left_out`."""
 
-    def __init__(self, options: ImportOptions, usual_max_duration_s: float = math.inf) -> None:
+    def __init__(
+        self,
+        options: ImportOptions,
+        language: str = "",
+        sentences: Sequence[str] = (),
+        usual_max_duration_s: float = math.inf,
+    ) -> None:
+        """`language` and the corpus's `sentences` settle the choices that the text rules have."""
         self.options = options
         self.max_duration_s = options.max_duration_s or usual_max_duration_s
         self.alphabet = read_alphabet(options.filter_alphabet) if options.filter_alphabet else None
+        self._labels = self.alphabet.labels if self.alphabet else ()
+        text_options = TextOptions(
+            normalize_text=True, keep_characters=options.keep_characters, merge_characters=options.merge_characters
+        )
+        self.rules = TextRules(text_options, self._labels, language, evenly_sampled(sentences))
         self.left_out: list[LeftOut] = []
 
     def leave_out(self, utterance: Utterance, reason: str, detail: str = "") -> None:
         self.left_out.append(LeftOut(utterance.place, utterance.audio_path, reason, detail))
 
-    def usable(self, utterances: Iterable[Utterance]) -> list[Utterance]:
-        """Of normalised utterances, those to keep, with their durations. A clip's first listing counts."""
-        spelt = list(self._spelt(self._distinct(utterances)))
+    def usable(self, utterances: Sequence[Utterance], normalize: Callable[[str], str] | None = None) -> list[Utterance]:
+        """The utterances to keep, normalised and with their durations. A clip's first listing counts."""
+        shown = console.progress(utterances, "Reading transcripts", len(utterances), "rows")
+        spelt = list(self._spelt(self._distinct(shown), normalize or self.rules.apply))
         return self._without_rare_characters(list(self._audible(spelt)))
 
     def _distinct(self, utterances: Iterable[Utterance]) -> Iterator[Utterance]:
@@ -77,38 +92,38 @@ class Screen:
                 places[each.audio_path] = each.place
                 yield each
 
-    def _spelt(self, utterances: Iterable[Utterance]) -> Iterator[Utterance]:
+    def _spelt(self, utterances: Iterable[Utterance], normalize: Callable[[str], str]) -> Iterator[Utterance]:
+        keep = self.options.keep_characters
         for each in utterances:
+            if self.rules.is_unintelligible(each.transcript):
+                self.leave_out(each, "part of the speech is marked as unintelligible")
+                continue
+            transcript = normalize(each.transcript)
             if self.options.normalize:
-                plain = text.without_accents(each.transcript, self.alphabet.labels if self.alphabet else ())
-                each = dataclasses.replace(each, transcript=plain)
+                transcript = text.without_accents(transcript, {*self._labels, *keep})
             if self.alphabet:
-                reason, unfit = (
-                    "characters outside --filter_alphabet",
-                    self.alphabet.spell(each.transcript)[1],
-                )
+                reason, unfit = "characters outside --filter_alphabet", self.alphabet.spell(transcript)[1]
             else:
-                reason = "digits or symbols, whose spoken words are unknown"
-                unfit = [sign for sign in text.unspelt(each.transcript) if sign not in self.options.keep_characters]
-            if not each.transcript:
+                reason = "digits or symbols, whose spoken words are unknown (if they are letters: --keep_characters)"
+                unfit = [sign for sign in text.unspelt(transcript) if sign not in keep]
+            if not transcript:
                 self.leave_out(each, "no words in the transcript")
-            elif "\ufffd" in each.transcript:
+            elif "\ufffd" in transcript:
                 self.leave_out(each, "text damaged by a wrong encoding")
             elif unfit:
                 self.leave_out(each, reason, _described(unfit))
             else:
-                yield each
+                yield dataclasses.replace(each, transcript=transcript)
 
     def _audible(self, utterances: Sequence[Utterance]) -> Iterator[Utterance]:
         probes = probe_clips((Sample(each.audio_path, "", "", 0) for each in utterances), _FEATURES.audio_sample_rate)
         shown = console.progress(probes, "Checking audio", len(utterances))
         for each, (_, probe) in zip(utterances, shown, strict=True):
             if isinstance(probe, Fault):
-                self.leave_out(each, _AUDIO_REASONS[probe.kind], probe.cause)
+                self.leave_out(each, _AUDIO_REASONS.get(probe.kind, f"audio is {probe.kind}"), probe.cause)
                 continue
             duration_s = probe.num_samples / _FEATURES.audio_sample_rate
             labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
-            # CTC puts a blank between the two halves of a doubled letter.
             needed = frames_needed(labels)
             frames = features.count_frames(probe.num_samples, _FEATURES)
             if duration_s > self.max_duration_s:

@@ -16,6 +16,7 @@ from deepspeech_tf.data.manifests.csv import HEADER_SEARCH_LINES, column_name
 from deepspeech_tf.errors import UserError
 
 _MOST_LINES_IN_A_ROW = 10
+_SPONTANEOUS_NAMES = {"audio_file": "path", "transcription": "sentence"}
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -25,7 +26,12 @@ class Row(NamedTuple):
     sentence: str = ""
     client_id: str = ""
     locale: str = ""
+    split: str = ""  # only in Spontaneous Speech, as are the votes
+    votes: str = ""
     fault: str = ""  # why the line could not be read
+
+
+_COLUMNS = Row._fields[1:-1]
 
 
 def _cells(line: str) -> list[str]:
@@ -34,19 +40,21 @@ def _cells(line: str) -> list[str]:
 
 
 def _names(line: str) -> list[str]:
-    return [column_name(cell) for cell in _cells(text.remove_invisible(line))]
+    names = [column_name(cell) for cell in _cells(text.remove_invisible(line))]
+    return [_SPONTANEOUS_NAMES.get(name, name) for name in names] if "audio_file" in names else names
 
 
-def _header(path: Path, lines: Sequence[str]) -> tuple[int, list[str]]:
+def _header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, list[str]]:
     for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
         names = _names(line)
-        if "path" in names and "sentence" in names:
-            if twice := [name for name in Row._fields if names.count(name) > 1]:
+        if set(required) <= set(names):
+            if twice := [name for name in _COLUMNS if names.count(name) > 1]:
                 raise UserError(f"{path}, line {index + 1}: two columns are named {twice[0]}. Keep one.")
             return index, names
     raise UserError(
-        f"{path}, line 1: expected a header with the columns path and sentence, separated by tabs, but it "
-        f"starts with {lines[0][:100]!r}. Unpack the file again, or save it as tab-separated text."
+        f"{path}, line 1: expected a header with the columns path and sentence, or audio_file and transcription, "
+        f"separated by tabs, but it starts with {lines[0][:100]!r}. "
+        "Unpack the file again, or save it as tab-separated text."
     )
 
 
@@ -61,21 +69,21 @@ def _quoted_row(lines: Sequence[str], width: int) -> tuple[list[str], int] | Non
     return (cells, reader.line_num) if len(cells) == width and not swallowed_a_row else None
 
 
-def read_table(path: Path) -> Iterator[Row]:
+def read_table(path: Path, required: Sequence[str] = ("path", "sentence")) -> Iterator[Row]:
     lines = [line.removesuffix("\n") for line in files.read_lines(path)]
     if not any(map(str.strip, lines)):
         return
-    index, names = _header(path, lines)
-    columns = {name: names.index(name) for name in ("path", "sentence", "client_id", "locale") if name in names}
+    index, names = _header(path, lines, required)
+    columns = {name: names.index(name) for name in _COLUMNS if name in names}
     width = max(number for number, name in enumerate(names, 1) if name)
     # Editors trim empty cells from a line's end. But a line that stops at the sentence may stop inside it.
-    fewest = min(width, max(columns["path"], columns["sentence"]) + 2)
+    fewest = min(width, max(columns[name] for name in required) + 2)
     index += 1
     while index < len(lines):
         cells, taken = _cells(lines[index]), 1
         if len(cells) != len(names):
             cells, taken = _quoted_row(lines[index : index + _MOST_LINES_IN_A_ROW], len(names)) or (cells, 1)
-        is_header = len(cells) > columns["path"] and cells[columns["path"]].lower() == "path"
+        is_header = len(cells) > columns["path"] and cells[columns["path"]].lower() in ("path", "audio_file")
         if any(cells) and not is_header:
             if len(cells) < fewest or len(cells) > len(names):
                 yield Row(index + 1, fault=f"{len(cells)} cells under a header of {width}")

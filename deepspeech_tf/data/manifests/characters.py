@@ -1,12 +1,15 @@
 """Characters of the transcripts that the alphabet lacks: where they are, and the fix."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.console import count
-from deepspeech_tf.data import text
+from deepspeech_tf.data import lookalikes, text
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.spelling import TextRules
 
 _MOST_SHOWN = 60
 
@@ -20,11 +23,15 @@ class UnknownCharacters:
         self._first_place: dict[str, str] = {}
         self._left_by_normalizing: set[str] = set()
 
+    @functools.cached_property
+    def _rules(self) -> TextRules:
+        return TextRules(TextOptions(normalize_text=True), self._alphabet.labels)
+
     def add(self, sample: Sample, characters: Iterable[str]) -> None:
         for character in characters:
             self._counts[character] += 1
             self._first_place.setdefault(character, sample.place)
-        self._left_by_normalizing.update(self._alphabet.spell(text.normalize(sample.transcript))[1])
+        self._left_by_normalizing.update(self._alphabet.spell(self._rules.apply(sample.transcript))[1])
 
     def report(self) -> str:
         """Empty if there are none."""
@@ -42,10 +49,14 @@ class UnknownCharacters:
     def _fixes(self) -> list[str]:
         left = self._left_by_normalizing
         if not left:
-            return ["Pass --normalize_text: lower-casing and stripping punctuation removes them all."]
+            return ["Pass --normalize_text, with none of them in --keep_characters: its rules remove them all."]
         fixes = []
         if self._counts.keys() - left:
             fixes.append("--normalize_text (lower case, no punctuation) removes some of them.")
+        alike = [(each, lookalikes.nearest(each, self._alphabet.labels)) for each in sorted(left)[:_MOST_SHOWN]]
+        if pairs := [(old, new) for old, new in alike if new]:
+            shown = ", ".join(f"{text.describe(old)} like {text.describe(new)}" for old, new in pairs)
+            fixes.append(f"Some look like a label: {shown}. If they are the same letter: {lookalikes.merge_flag(pairs)}")
         if " " in left:
             fixes.append("The alphabet needs a line that holds one space; an editor may have trimmed it.")
         if "#" in left:

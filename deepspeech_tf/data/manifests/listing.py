@@ -15,7 +15,7 @@ from deepspeech_tf.data.alphabet import Alphabet, build_alphabet
 from deepspeech_tf.data.manifests.index import SampleIndex
 from deepspeech_tf.data.manifests.read import iterate_manifest
 from deepspeech_tf.data.manifests.sample import Sample
-from deepspeech_tf.data.spelling import SAMPLE_LINES, TextRules, merge_pairs
+from deepspeech_tf.data.spelling import TextRules, evenly_sampled, merge_pairs
 from deepspeech_tf.errors import UserError
 
 ROLES = ("train", "dev", "metrics", "test")
@@ -81,7 +81,7 @@ def _unless_garbled(samples: Iterator[Sample]) -> Iterator[Sample]:
 
 def _rules(listings: Sequence[Listing], labels: Sequence[str] = ()) -> TextRules:
     options = listings[0].text_options or TextOptions()
-    rows = [each.samples[:: 1 + len(each.samples) // SAMPLE_LINES] for each in listings if options.normalize_text]
+    rows = [evenly_sampled(each.samples) for each in listings if options.normalize_text]
     return TextRules(options, labels, sample=(sample.transcript for samples in rows for sample in samples))
 
 
