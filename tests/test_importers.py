@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepspeech_tf.data.alphabet import ENGLISH, read_alphabet
+from deepspeech_tf.data.importers import screening
 from deepspeech_tf.data.importers.tsv import read_table
 from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.errors import UserError
-from helpers import SHARED, needs_shared, run_script
+from helpers import SHARED, needs_shared
 
 SAMPLES = SHARED / "corpora" / "samples"
 SETS = ("train", "dev", "test")
@@ -48,9 +49,9 @@ def all_clips(folder):
     return {clip: words for name in SETS for clip, words in clips_in(folder / f"{name}.csv").items()}
 
 
-def test_validated_alone_becomes_three_sets_and_their_alphabet(tmp_path):
+def test_validated_alone_becomes_three_sets_and_their_alphabet(cli, tmp_path):
     write_table(tmp_path, "validated", voices(f"«{word}», да-да!" for word in WORDS))
-    result = run_script("import_cv2", tmp_path)
+    result = cli("import_cv2", tmp_path)
     assert result.code == 0, result.err
     assert [len(clips_in(tmp_path / "clips" / f"{name}.csv")) for name in SETS] == [8, 1, 1]
     transcripts = all_clips(tmp_path / "clips")
@@ -64,6 +65,7 @@ def test_each_clip_left_out_is_reported_with_its_reason(cli, tmp_path):
     clips = tmp_path / "clips"
     bad = {
         "digits": ("В 1990 году", "digits or symbols"),
+        "mumbled": ("да [unclear]", "unintelligible"),
         "wordless": ("...", "no words"),
         "mojibake": ("д\ufffdм", "wrong encoding"),
         "missing": ("нет", "is missing"),
@@ -83,7 +85,7 @@ def test_each_clip_left_out_is_reported_with_its_reason(cli, tmp_path):
     (clips / "page.mp3").write_text("<html></html>")
 
     result = cli("import_cv2", tmp_path)
-    assert "Left out 9 clips" in result.out
+    assert "Left out 10 clips" in result.out
     assert set(all_clips(clips)) == {"fits", *(f"clip{index}" for index in range(10))}
     lines = (clips / "left_out.txt").read_text(encoding="utf-8").splitlines()
     for number, (name, (_, reason)) in enumerate(bad.items(), 13):
@@ -160,6 +162,108 @@ def test_the_language_and_the_user_decide_what_is_a_letter(cli, tmp_path):
     out = tmp_path / "out"
     cli("import_cv2", tmp_path, "--keep_characters", 7, "--min_character_clips", 2, "--output_dir", out)
     assert all_clips(out) == {"clip0": "ıra", "clip1": "ara7", "clip2": "rı 7"}
+
+
+@pytest.mark.parametrize(
+    ("locale", "sentences", "transcripts", "note"),
+    [
+        ("nan-tw", ["落雨（lo̍h-hōo）", "真好。（Tsin hó | Tsin hô）"], ["落雨", "真好"], "Removed annotations"),
+        ("ro", ["Ştiu puţin.", "Știu puțin!"], ["știu puțin"] * 2, '"ş" (U+015F) as "ș" (U+0219) 1 time'),
+        ("ru", ["Мoре", "Море"], ["море"] * 2, '"o" (U+006F) as "о" (U+043E) 1 time'),
+        ("ha", ["'Yar sarki.", "Ga ‘yar"], ["'yar sarki", "ga 'yar"], '"‘" (U+2018) as'),
+        ("kab", ["Aɣrum ɣ", "Aγrum"], ["aɣrum ɣ", "aγrum"], '"γ" (U+03B3), 1 time, and "ɣ" (U+0263), 2 times'),
+        ("moh", ["O:nen"], ["o nen"], "--keep_characters=:"),
+    ],
+)
+def test_what_the_rules_changed_or_doubt_is_in_the_summary(cli, tmp_path, locale, sentences, transcripts, note):
+    write_table(tmp_path, "train", voices(sentences), locale)
+    assert note in cli("import_cv2", tmp_path).out
+    assert [*clips_in(tmp_path / "clips/train.csv").values()] == transcripts
+
+
+def write_chapter(folder, words="YES"):
+    write_audio(folder / "train-x/19/7/19-7-0.flac", form="FLAC")
+    (folder / "train-x/19/7/19-7.trans.txt").write_text(f"19-7-0 {words}\n", encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "written"), [("import_cv2", "train.csv"), ("import_librivox", "librivox-train-x.csv")]
+)
+def test_both_importers_keep_and_merge_characters(cli, tmp_path, command, written):
+    write_table(tmp_path, "train", voices(["O:nen, !aγa."]), "und")
+    write_chapter(tmp_path, "O:nen, !aγa.")
+    cli(command, tmp_path, "--keep_characters", ":!", "--merge_characters", "γ=ɣ", "--output_dir", tmp_path / "out")
+    (sample,) = read_manifest(str(tmp_path / "out" / written))
+    assert (sample.transcript, bool(sample.speaker)) == ("o:nen !aɣa", True)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("import_cv2", "train.csv"),
+        ("import_cv2", "alphabet.txt"),
+        ("import_librivox", "librivox-train-x.csv"),
+        ("import_librivox", "alphabet.txt"),
+    ],
+)
+def test_an_import_replaces_only_its_own_unchanged_files(cli, tmp_path, monkeypatch, command, name):
+    write_table(tmp_path, "validated", voices(WORDS[:3]))
+    write_chapter(tmp_path)
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    assert cli(command, tmp_path, "--output_dir", ours).code == 0
+    assert cli(command, tmp_path, "--output_dir", ours, "--merge_characters", "а=я,y=j").code == 0
+    theirs.mkdir()
+    monkeypatch.setattr(screening, "probe_clips", lambda *_: pytest.fail("the refusal must come before the work"))
+    for folder in (ours, theirs):
+        (folder / name).write_text("my own work")
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        result = cli(command, tmp_path, "--output_dir", folder)
+        assert (result.code, name in result.err, "--output_dir" in result.err) == (2, True, True)
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_speakers_are_told_apart_but_not_by_their_client_id(cli, tmp_path):
+    write_table(tmp_path, "train", [("anna", "a", "да"), ("anna", "b", "нет"), ("boris", "c", "он"), ("", "d", "мы")])
+    cli("import_cv2", tmp_path)
+    first, second, third, unknown = (each.speaker for each in read_manifest(str(tmp_path / "clips/train.csv")))
+    assert first == second != third != unknown == ""
+    assert "anna" not in first
+
+
+def test_a_releases_own_train_set_loses_the_speakers_of_its_test_set(cli, tmp_path):
+    write_table(tmp_path, "train", [("anna", "a", "да"), ("boris", "b", "нет")])
+    write_table(tmp_path, "test", [("boris", "c", "он")])
+    assert "dev or test has its speaker" in cli("import_cv2", tmp_path).out
+    assert clips_in(tmp_path / "clips/train.csv") == {"a": "да"}
+    cli("import_cv2", tmp_path, "--share_speakers")
+    assert len(clips_in(tmp_path / "clips/train.csv")) == 2
+
+
+def write_spontaneous(folder, rows):
+    """Rows are (clip, transcription, votes, split). Each clip has a speaker of its own."""
+    lines = ["client_id\taudio_file\tprompt\ttranscription\tvotes\tlanguage\tsplit\tquality_tags"]
+    for clip, words, votes, split in rows:
+        write_audio(folder / "audios" / f"{clip}.mp3", 25 if clip == "long" else 1, "WAV")
+        lines.append(f"{clip}\t{clip}.mp3\tNe?\t{words}\t{votes}\tTurkish\t{split}\t")
+    (folder / "ss-corpus-tr.tsv").write_text("\n".join(lines), encoding="utf-8")
+
+
+def test_spontaneous_speech_keeps_its_sets_and_only_confirmed_speech(cli, tmp_path):
+    good = [("long", "ILIK [noise] su.", 1, "train"), ("b", "Evet", 1, "dev"), ("c", "Yok", 1, "test")]
+    bad = [("d", "Bu [unclear]", 1, "train"), ("e", "", 0, ""), ("f", "Belki", 0, ""), ("g", "Kaba", 1, "train")]
+    write_spontaneous(folder := tmp_path / "sps-tr", [*good, ("h", "Var", 2, ""), *bad])
+    (folder / "ss-reported-audios-tr.tsv").write_text("client_id\taudio_file\treason\nx\tg.mp3\tother\n")
+    result = cli("import_cv2", tmp_path)
+    sets = [clips_in(folder / "audios" / f"{name}.csv") for name in (*SETS, "train-all")]
+    assert sets == [{"long": "ılık su"}, {"b": "evet"}, {"c": "yok"}, {"long": "ılık su", "h": "var"}]
+    for reason in ("unintelligible", "not transcribed", "nobody has confirmed", "reported by a listener"):
+        assert reason in result.out
+
+
+def test_spontaneous_speech_without_sets_is_split(cli, tmp_path):
+    write_spontaneous(tmp_path, [(word, word, 1, "") for word in ("bir", "iki", "on")])
+    assert "Splitting ss-corpus-tr.tsv" in cli("import_cv2", tmp_path).err
+    assert len(all_clips(tmp_path / "audios")) == 3
 
 
 def test_the_first_releases_list_clips_without_extension(cli, tmp_path):

@@ -12,7 +12,9 @@ class ImportOptions:
 
     output_dir: str = option("", "Folder for the CSVs and alphabet.txt, in place of the usual one.", path=True)
     max_duration_s: float | None = option(
-        None, "Leave out clips of more seconds. Default: 20 for Common Voice, 60 for its Spontaneous Speech, else no limit.", above=0
+        None,
+        "Leave out clips of more seconds. Default: 20 for Common Voice, 60 for its Spontaneous Speech, else no limit.",
+        above=0,
     )
     filter_alphabet: str = option("", "Use this alphabet, and leave out the clips that it cannot spell.", path=True)
     min_character_clips: int = option(
@@ -34,7 +36,9 @@ class ImportOptions:
 class CommonVoiceOptions:
     """Common Voice"""
 
-    audio_dir: str = option("", "Folder of the clips, where the CSVs go too. Default: DIR/clips, or DIR/audios.", path=True)
+    audio_dir: str = option(
+        "", "Folder of the clips, where the CSVs go too. Default: DIR/clips, or DIR/audios.", path=True
+    )
     resplit: bool = option(False, "Split validated.tsv even if the release has its own three sets.")
     holdout_clips: int = option(
         0, "Clips to aim for in dev, and in test, when splitting. 0: a tenth, at most 5,000.", minimum=0

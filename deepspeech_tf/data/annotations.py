@@ -1,5 +1,7 @@
 """What transcribers write beside the speech: [noise], <laugh>, (xxx), and guides to pronunciation."""
 
+import re
+
 import regex
 
 from deepspeech_tf.data import text
@@ -16,8 +18,9 @@ _UNINTELLIGIBLE = regex.compile(
 _ANNOTATION = regex.compile(
     rf"""
       (?P<restored> (?<=\p{{L}})\[\p{{L}}{{1,2}}\] | \[\p{{L}}{{1,2}}\](?=\p{{L}}) )  # th[e], an editor's letters
-    | \[[^\[\]]{{1,80}}\] | ［[^［］]{{1,80}}］ | \{{[^{{}}]{{1,80}}\}} | <[^<>\s][^<>]{{0,79}}> | \+\+\w{{1,40}}\+\+
-    | [(（]{{1,2}}\ ?(?:{_SOUNDS}|{_NOT_UNDERSTOOD})\ ?[)）]{{1,2}}
+    | \[[^\[\]]{{1,200}}\] | ［[^［］]{{1,200}}］ | \{{[^{{}}]{{1,200}}\}} | \+\+\w{{1,40}}\+\+
+    | (?<!<) </?[a-z][a-z0-9_\ /-]{{0,39}}>  # not <<these>>, which are quotation marks
+    | [(（【]{{1,2}}\ ?(?:{_SOUNDS}|{_NOT_UNDERSTOOD})\ ?[)）】]{{1,2}}
     # How to read the Chinese characters before it, in Latin letters, kana or bopomofo; and hanja after hangul.
     | (?<=\p{{Han}}\p{{P}}{{0,3}}\ ?) [(（] (?=\P{{L}}{{0,9}}\p{{L}})
       (?: [^\p{{Han}}()（）] | [(（][^()（）]{{0,80}}[)）] ){{1,400}}+ [)）]
@@ -25,19 +28,24 @@ _ANNOTATION = regex.compile(
     """,
     regex.IGNORECASE | regex.VERBOSE,
 )
-_MAY_HOLD_ONE = regex.compile(r"[\[<{(（【［+]|xxx")
+_OPENING = re.compile(r"[\[<{(（【［+]|xxx")
+
+
+def may_hold_one(transcript: str) -> bool:
+    """A quick test, which most transcripts fail."""
+    return _OPENING.search(transcript) is not None
 
 
 def is_unintelligible(transcript: str, keep: str = "") -> bool:
     """Does it say that some of the speech could not be made out? Then no text matches the whole clip."""
-    if not _MAY_HOLD_ONE.search(transcript):
+    if not may_hold_one(transcript):
         return False
     return any(match[0][0] not in keep for match in _UNINTELLIGIBLE.finditer(transcript))
 
 
 def remove(transcript: str, keep: str = "") -> tuple[str, list[str]]:
     """The spoken part, and the annotations that went. Those that open with a character of `keep` stay."""
-    if not _MAY_HOLD_ONE.search(transcript):
+    if not may_hold_one(transcript):
         return transcript, []
     removed = []
 

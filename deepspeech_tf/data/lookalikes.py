@@ -1,8 +1,6 @@
 """Different code points that look like one letter, by Unicode's confusables data (UTS #39)."""
 
 import functools
-import itertools
-import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -46,6 +44,8 @@ def script(character: str) -> str:
 def are_alike(one: str, other: str) -> bool:
     if one == other or skeleton(one) != skeleton(other):
         return False
+    if all(unicodedata.category(each[0]) == "Mn" and each[0] > "\u036f" for each in (one, other)):
+        return False  # a script's own points, such as Hebrew's dots, differ by where they stand
     scripts = {script(one), script(other)}
     if len(scripts) == 2:
         return scripts <= _KINDRED_SCRIPTS
@@ -61,7 +61,7 @@ def nearest(character: str, others: Iterable[str]) -> str:
 
 
 def merge_flag(pairs: Iterable[tuple[str, str]]) -> str:
-    return "--merge_characters " + shlex.quote(",".join(f"{old}={new}" for old, new in pairs))
+    return "--merge_characters=" + text.quoted(",".join(f"{old}={new}" for old, new in pairs))
 
 
 def warning(counts: Mapping[str, int], merged: Iterable[tuple[str, str]] = ()) -> str:
@@ -87,7 +87,7 @@ def warning(counts: Mapping[str, int], merged: Iterable[tuple[str, str]] = ()) -
         f"{count(counts[new], 'time')}: {merge_flag([(old, new)])}"
         for old, new in pairs
     ]
-    if len(every_pair := [*itertools.chain(merged, pairs)]) > 1:
+    if len(every_pair := [*merged, *pairs]) > 1:
         lines.append(f"  All together: {merge_flag(every_pair)}")
     heading = "These look alike, but get a label each. Where the language has one letter for both, merge them:"
     return "\n".join([heading, *lines]) if pairs else ""

@@ -1,6 +1,6 @@
 """The text rules: how written text becomes the labels that a model learns, with a count of all that they change."""
 
-import shlex
+import functools
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -18,8 +18,11 @@ Row = TypeVar("Row")
 _TYPED_APOSTROPHES = "'\u2019\u2018`\u00b4\u055a"
 _APOSTROPHE_LETTERS = "\u02bc\u02bb\ua78c"  # letters to Unicode, so never taken for quotation marks
 _SINGLE_QUOTE = regex.compile(f"[{_TYPED_APOSTROPHES}\u201a\u201b]")
+_TONE_SIGNS = frozenset("⁰¹²³⁴⁵⁶⁷⁸⁹˥˦˧˨˩꞉꞊")
 _JOINERS = "\u200c\u200d"
 _MIDDLE_DOT, _GERESH, _GERSHAYIM, _TSHEG = "\u00b7", "\u05f3", "\u05f4", "\u0f0b"
+_KNOWN_MARKS = f"'{_JOINERS}{_MIDDLE_DOT}{_GERESH}{_GERSHAYIM}{_TSHEG}"  # each has a rule of its own
+_PROSE_MARK = regex.compile(r"(?![.:!?])\p{Terminal_Punctuation}")  # those four are letters in some languages
 # Ornament inside a word: Arabic's stretching stroke, variation selectors, and Armenian's stress, ! and ?
 _ORNAMENT = regex.compile("[\u0640\ufe00-\ufe0f\U000e0100-\U000e01ef\u055b\u055c\u055e]")
 # Other shapes of ordinary characters: Catalan's ŀ, ligatures, positional Arabic forms, full- and half-width forms.
@@ -28,8 +31,9 @@ _TYPED_GERSHAYIM = regex.compile('(?<=[\u05d0-\u05ea])"(?=[\u05d0-\u05ea]\\b)')
 _TYPED_MIDDLE_DOT = regex.compile("(?<=[lL])[\u2022\u2027\u2219\u22c5](?=[lL])")
 _NOT_ALPHANUMERIC = regex.compile(r"[^\p{L}\p{M}\p{N} ]")
 _CAPITAL_IN_WORD = regex.compile(r"(?<=\p{Ll}\p{M}?)\p{Lu}")
+_LATIN_BESIDE_CYRILLIC = regex.compile(r"\p{Latin}\p{M}*\p{Cyrillic}|\p{Cyrillic}\p{M}*\p{Latin}")
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
-_MERGE_PAIR = regex.compile(r"[, ]*(\X)=(\X)(?=[, ]|$)[, ]*")
+_MERGE_PAIR = regex.compile(r"[, ]*(\S\p{M}*)=(\S\p{M}*)(?=[, ]|$)[, ]*")
 _MOST_SHOWN = 8
 SAMPLE_LINES = 5000  # enough of a text to show its habits
 
@@ -48,6 +52,7 @@ _SECOND_SPELLINGS = ("şș", "șş", "ţț", "țţ", "ςσ", "\u02bc'")
 
 # The kinds of change that are counted.
 _ANNOTATIONS = "Removed annotations, which are not speech"
+_KEPT_ANNOTATIONS = "Annotations count as words, since the alphabet has their brackets"
 _ASIDES = "Took the words in round brackets for speech"
 _PUNCTUATION = "Removed punctuation"
 _IN_WORDS = "Removed marks from inside words"
@@ -55,6 +60,13 @@ _QUOTES = "Took apostrophes around words for quotation marks"
 _CAPITALS = "Lower-cased capitals inside words"
 _MERGED = "Wrote one character as another"
 _FOR_ALPHABET = "Kept marks that the alphabet has"
+_FIXED_ADVICE = {
+    _KEPT_ANNOTATIONS: " --normalize_text removes them, and so does an alphabet without brackets.",
+    _ASIDES: " If they were not spoken, put them in square brackets.",
+    _PUNCTUATION: " --keep_characters keeps any that are letters.",
+    _MERGED: " --keep_characters keeps any of them as it is.",
+    _FOR_ALPHABET: "",
+}
 
 
 class TextRules:
@@ -74,43 +86,47 @@ class TextRules:
         self._changes: dict[str, Counter[str]] = defaultdict(Counter)
         self._examples: dict[str, str] = {}
         sample = list(sample)
-        letters = Counter("".join(sample))
+        self._sample_letters = Counter("".join(sample))
 
         capitals, small = (sum(map(test, self._labels)) for test in (str.isupper, str.islower))
         self._upper_case = capitals > 4 * small
-        self._dotless_i = self._has_dotless_i(letters)
+        self._dotless_i = self._has_dotless_i(self._sample_letters)
         self._apostrophe = next((each for each in f"'{_APOSTROPHE_LETTERS}\u2019" if each in self._labels), "'")
         self._quotes_are_letters = _apostrophes_outnumber_quotes(sample)
 
         self._typed_keep = unicodedata.normalize("NFC", options.keep_characters)
         self._merges = self._settled_merges()
         for old, new in merge_pairs(options.merge_characters):
-            self._merges |= {old.upper(): new.upper(), old.lower(): new.lower(), old: new}
+            if len(old.upper()) == len(old) and old.upper() != old.lower():  # not ß, whose capitals are SS
+                self._merges |= {old.upper(): new.upper(), old.lower(): new.lower()}
+            self._merges[old] = new
             if not old.isalpha() and old != "'":
                 self._typed_keep += old  # a stand-in, such as ! for a click, must survive to be merged
-        marks = {label for label in self._labels if _is_strippable(label[0])} - {"'", self._apostrophe}
-        # An alphabet with a comma, or with both cases, was made from prose, and its punctuation spells nothing.
-        is_prose = "," in marks or (capitals > 0 and small > 0 and not self._upper_case)
+        marks = {label for label in self._labels if _is_strippable(label[0])} - {self._apostrophe, *_KNOWN_MARKS}
+        # An alphabet with commas, or with both cases, was made from prose, and its punctuation spells nothing.
+        is_prose = any(map(_PROSE_MARK.match, marks)) or (capitals > 0 and small > 0 and not self._upper_case)
         self._alphabet_marks = marks & {"-", ":"} if is_prose else marks - set("()")
         self._kept_at_edges = set() if is_prose else self._alphabet_marks - {"."}
         brackets = [pair for pair in ("[]", "<>", "{}") if set(pair) <= self._labels and not self._normalize]
-        self._kept_brackets = self._typed_keep + "".join(brackets)
-        self._cyrillic_for = self._cyrillic_lookalikes(letters)
+        self._alphabet_brackets = "".join(brackets)
 
     def apply(self, written: str) -> str:
-        result, removed = annotations.remove(text.clean(written), self._kept_brackets)
+        result, removed = annotations.remove(text.clean(written), self._typed_keep + self._alphabet_brackets)
         for annotation in removed:
             self._count(_ANNOTATIONS, annotation)
+        if self._alphabet_brackets:
+            for annotation in annotations.remove(result, self._typed_keep)[1]:
+                self._count(_KEPT_ANNOTATIONS, annotation)
         if self._normalize:
             result = self._normalized(result)
         for old, new in self._merges.items():
             if old in result and old != new:
-                self._changes[_MERGED][f"{old}{new}"] += result.count(old)
+                self._changes[_MERGED][f"{old} {new}"] += result.count(old)
                 result = unicodedata.normalize("NFC", result.replace(old, new))
         return result
 
     def is_unintelligible(self, written: str) -> bool:
-        return annotations.is_unintelligible(written, self._kept_brackets)
+        return annotations.is_unintelligible(written, self._typed_keep + self._alphabet_brackets)
 
     def match_case(self, written: str) -> str:
         """In lower case, or in capitals for an alphabet of capitals."""
@@ -132,16 +148,11 @@ class TextRules:
         return lines
 
     def _advice(self, kind: str, changes: Counter[str]) -> str:
-        if kind == _ASIDES:
-            return " If they were not spoken, put them in square brackets."
-        if kind in (_PUNCTUATION, _FOR_ALPHABET):
-            return " --keep_characters keeps any that are letters." if kind == _PUNCTUATION else ""
-        keep = "".join(dict.fromkeys(what[0] for what, _ in changes.most_common(_MOST_SHOWN)))
-        if kind == _ANNOTATIONS:
-            keep = "".join(dict.fromkeys(what[0] + what[-1] for what in changes))
-        if kind == _MERGED:
-            return " --keep_characters keeps any of them as it is."
-        return f" To keep them: --keep_characters={shlex.quote(self._typed_keep + keep)}"
+        if kind in _FIXED_ADVICE:
+            return _FIXED_ADVICE[kind]
+        marks = (what[0] + what[-1] for what, _ in changes.most_common(_MOST_SHOWN))  # an annotation's two brackets
+        keep = "".join(dict.fromkeys(self._typed_keep + "".join(marks)))
+        return f" To keep them: --keep_characters={text.quoted(keep)}"
 
     def _count(self, kind: str, what: str, example: str = "") -> None:
         self._changes[kind][what] += 1
@@ -166,12 +177,13 @@ class TextRules:
         merges |= {old: new for old, new in _SECOND_SPELLINGS if new in self._labels and old not in self._labels}
         return {old: new for old, new in merges.items() if old not in self._typed_keep}
 
-    def _cyrillic_lookalikes(self, letters: Counter[str]) -> dict[str, str]:
+    @functools.cached_property
+    def _cyrillic_for(self) -> dict[str, str]:
         """For a language that is written in Cyrillic alone, its letter for each Latin one that looks the same."""
         scripts = set(map(lookalikes.script, self._labels))
         if not (self._language in _CYRILLIC or ("CYRILLIC" in scripts and "LATIN" not in scripts)):
             return {}
-        known = [each.lower() for each, _ in letters.most_common() if self._can_spell(each.lower())]
+        known = [each.lower() for each, _ in self._sample_letters.most_common() if self._can_spell(each.lower())]
         cyrillic = [
             each for each in dict.fromkeys(known + sorted(self._labels)) if lookalikes.script(each) == "CYRILLIC"
         ]
@@ -199,7 +211,7 @@ class TextRules:
             written = text.clean(_ORNAMENT.sub(self._without_ornament, _GLYPH_FORMS.sub(self._plain_form, written)))
             written = _TYPED_MIDDLE_DOT.sub(_MIDDLE_DOT, written) if self._can_spell(_MIDDLE_DOT) else written
             written = _TYPED_GERSHAYIM.sub(_GERSHAYIM, written) if self._can_spell(_GERSHAYIM) else written
-        if self._cyrillic_for and regex.search(r"\p{Latin}", written):
+        if _LATIN_BESIDE_CYRILLIC.search(written) and self._cyrillic_for:
             written = _WORD.sub(self._in_cyrillic, written)
         if _NOT_ALPHANUMERIC.search(written):
             if "(" in written and "(" not in self._typed_keep:
@@ -229,18 +241,16 @@ class TextRules:
         if not regex.search(r"\p{Cyrillic}", word) or not all(each in self._cyrillic_for for each in latin):
             return word
         for each in latin:
-            self._count(_MERGED, each + self._cyrillic_for[each])
+            self._count(_MERGED, f"{each} {self._cyrillic_for[each]}")
         return "".join(self._cyrillic_for.get(each, each) for each in word)
 
     def _without_quotes(self, written: str) -> str:
         """Single quotation marks go. What is left of that shape is spelling."""
         if not _SINGLE_QUOTE.search(written) or "'" in self._typed_keep:
             return written
-        pairs, initial, final = _edge_apostrophes(written)
+        pairs, initial, _ = _edge_apostrophes(written)
         quotes = [at for pair in pairs for at in pair if not self._quotes_are_letters]
-        if not self._can_spell(self._apostrophe):
-            quotes += initial + final
-        elif self._language in _NO_INITIAL_GLOTTAL_STOP:  # there 'n and 'tis are spelling, but 'Go opens a quotation
+        if self._language in _NO_INITIAL_GLOTTAL_STOP:  # there 'n and 'tis are spelling, but 'Go opens a quotation
             quotes += [at for at in initial if written[at + 1].isupper() or written[at] not in "'\u2019"]
         characters = list(written)
         for at in quotes:
@@ -278,10 +288,11 @@ class TextRules:
             self._count(_FOR_ALPHABET, mark)
             return mark
         if mark in _TYPED_APOSTROPHES:
-            if not (_spells(before) or _spells(after)):
+            at_edge = (_spells(before) or _spells(after)) and self._can_spell(self._apostrophe)
+            if not (inside or at_edge):
                 return ""
             if mark != self._apostrophe:
-                self._count(_MERGED, mark + self._apostrophe)
+                self._count(_MERGED, f"{mark} {self._apostrophe}")
             return self._apostrophe
         if mark in _JOINERS:
             spells = text.is_letter(before)
@@ -306,9 +317,9 @@ def merge_pairs(flag: str) -> list[tuple[str, str]]:
 
 def _shown(kind: str, what: str) -> str:
     if kind == _MERGED:
-        old, new = regex.findall(r".\p{M}*", what) if len(what) > 2 else what
+        old, new = what.split(" ")
         return f"{text.describe(old)} as {text.describe(new)}"
-    return what[:40] if kind in (_ANNOTATIONS, _ASIDES) else text.describe(what)
+    return what[:40] if kind in (_ANNOTATIONS, _KEPT_ANNOTATIONS, _ASIDES) else text.describe(what)
 
 
 def _is_strippable(character: str) -> bool:
@@ -317,8 +328,8 @@ def _is_strippable(character: str) -> bool:
 
 
 def _spells(character: str) -> bool:
-    """Is it a letter of a script in which a mark next to it could belong to the word?"""
-    return text.is_letter(character) and not text.is_unspaced(character)
+    """Is it a letter or a tone sign, of a script in which a mark next to it could belong to the word?"""
+    return (text.is_letter(character) or character in _TONE_SIGNS) and not text.is_unspaced(character)
 
 
 def _edge_apostrophes(written: str) -> tuple[list[tuple[int, int]], list[int], list[int]]:

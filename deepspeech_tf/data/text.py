@@ -1,6 +1,7 @@
 """Transcripts: the cleaning that always applies, and the optional normalisation."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Container, Iterable
 
@@ -151,6 +152,12 @@ def without_accents(text: str, keep: Container[str] = ()) -> str:
         return base if letter[0] not in keep and unicodedata.name(base, "").startswith("LATIN") else letter[0]
 
     return re.sub("[^\u0300-\u036f][\u0300-\u036f]*", bare, text)
+
+
+def quoted(characters: str) -> str:
+    """For a shell. Unlike `shlex.quote`, it leaves an apostrophe readable where it can."""
+    is_safe_in_double_quotes = not set(characters) & set('"$`\\!')
+    return f'"{characters}"' if "'" in characters and is_safe_in_double_quotes else shlex.quote(characters)
 
 
 def describe(character: str) -> str:

@@ -56,7 +56,9 @@ class UnknownCharacters:
         alike = [(each, lookalikes.nearest(each, self._alphabet.labels)) for each in sorted(left)[:_MOST_SHOWN]]
         if pairs := [(old, new) for old, new in alike if new]:
             shown = ", ".join(f"{text.describe(old)} like {text.describe(new)}" for old, new in pairs)
-            fixes.append(f"Some look like a label: {shown}. If they are the same letter: {lookalikes.merge_flag(pairs)}")
+            fixes.append(
+                f"Some look like a label: {shown}. If they are the same letter: {lookalikes.merge_flag(pairs)}"
+            )
         if " " in left:
             fixes.append("The alphabet needs a line that holds one space; an editor may have trimmed it.")
         if "#" in left:
@@ -68,7 +70,8 @@ class UnknownCharacters:
         if self._alphabet_is_fixed:
             fixes.append(
                 "The checkpoint can only spell with its own alphabet. Correct those transcripts, or fine-tune "
-                "it on a new alphabet with --drop_source_layers 1 and a new --save_checkpoint_dir."
+                "it on a new alphabet with --load_checkpoint_dir, --drop_source_layers 1 and a new "
+                "--save_checkpoint_dir."
             )
         else:
             fixes.append(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from deepspeech_tf.config.data import DataOptions, TextOptions
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data import lookalikes, text
+from deepspeech_tf.data import annotations, lookalikes, text
 from deepspeech_tf.data.alphabet import Alphabet, build_alphabet
 from deepspeech_tf.data.manifests.index import SampleIndex
 from deepspeech_tf.data.manifests.read import iterate_manifest
@@ -105,6 +105,19 @@ def transcripts(listings: Sequence[Listing], labels: Sequence[str] = ()) -> Iter
         yield from (sample.transcript for sample in _spoken(listing.samples, rules, []))
 
 
+def _rewritten(listing: Listing, rules: TextRules) -> SampleIndex:
+    left_out: list[Sample] = []
+    samples = SampleIndex(_spoken(listing.samples, rules, left_out))
+    if left_out:
+        why = "hold no words, or mark speech as unintelligible"
+        example = f"{left_out[0].place}: {left_out[0].transcript[:60]}"
+        if not samples:
+            raise UserError(f"All transcripts of {listing.name} {why}, as in {example}\nWrite down what is said.")
+        share = f"{len(left_out):,} of {count(len(listing.samples), 'clip')}"
+        log.warning("Left out %s in %s, whose transcripts %s, as in %s", share, listing.name, why, example)
+    return samples
+
+
 def with_text_rules(listings: Sequence[Listing], alphabet: Alphabet) -> list[Listing]:
     """The sets as a model of this alphabet trains on them or is scored on them. Says what that changed."""
     if not listings or (options := listings[0].text_options) is None:
@@ -112,20 +125,15 @@ def with_text_rules(listings: Sequence[Listing], alphabet: Alphabet) -> list[Lis
     rules, results = _rules(listings, alphabet.labels), []
     characters: Counter[str] = Counter()
     for listing in listings:
-        left_out: list[Sample] = []
-        samples = SampleIndex(_spoken(listing.samples, rules, left_out))
-        if left_out:
-            why = "hold no words, or mark speech as unintelligible"
-            example = f"{left_out[0].place}: {left_out[0].transcript[:60]}"
-            if not samples:
-                raise UserError(f"All transcripts of {listing.name} {why}, as in {example}\nWrite down what is said.")
-            total = count(len(listing.samples), "clip")
-            log.warning(
-                f"Left out {len(left_out):,} of {total} in %s, whose transcripts {why}: %s", listing.name, example
-            )
+        samples = listing.samples
+        is_rewritten = options.normalize_text or options.merge_characters
+        if is_rewritten or any(annotations.may_hold_one(sample.transcript) for sample in samples):
+            samples = _rewritten(listing, rules)
         for sample in samples:
             characters.update(sample.transcript)
         results.append(Listing(listing.role, listing.name, samples))
+    if options.keep_characters and not options.normalize_text and not set(options.keep_characters) & set("[<{("):
+        log.info("Without --normalize_text no mark is removed, so --keep_characters is not needed.")
     for note in rules.notes():
         log.info("%s", note)
     if not alphabet.bytes_mode:  # characters outside the alphabet have a message of their own
