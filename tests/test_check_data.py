@@ -6,6 +6,7 @@ import pytest
 import soundfile
 
 from corpora import demo_rows, make_csv
+from deepspeech_tf import api
 from deepspeech_tf.data.manifests.check import frames_needed
 from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 from helpers import DATA, script
@@ -64,6 +65,53 @@ def test_capitals_and_punctuation_suggest_the_flag_that_mends_them(cli):
     assert cli("check_data", "--train_files", "train.csv", *ALPHABET, "--normalize_text").code == 0
 
 
+def write_words(*transcripts, name="train.csv"):
+    write_csv(
+        name, [(audio, words) for (audio, _), words in zip(demo_rows(len(transcripts)), transcripts, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("flags", [(), ("--normalize_text",)])
+def test_annotations_never_become_labels_or_words(cli, flags):
+    write_words("ab [noise] ba", "a (xxx) b", "[music]", "b")
+    result = cli("check_data", "--train_files", "train.csv", *flags)
+    assert (result.code, "2 clips" in result.out) == (0, True)
+    for notice in ("3 labels: (space) a b", "[noise] 1 time", "Left out 2 of 4 clips", "train.csv, line 3"):
+        assert notice in result.err
+
+
+def test_a_set_of_annotations_alone_is_refused(cli):
+    write_words("[noise]")
+    result = cli("check_data", "--train_files", "train.csv")
+    assert (result.code, "hold no words" in result.err) == (2, True)
+
+
+def test_marks_inside_words_are_counted_or_kept(cli):
+    write_words("A:b !a")
+    command = ("check_data", "--train_files", "train.csv", "--normalize_text")
+    assert "--keep_characters=':!'" in cli(*command).err
+    kept = cli(*command, "--keep_characters", ":", "--keep_characters", "!").err
+    assert ("5 labels: (space) ! : a b" in kept, "Warning" in kept) == (True, False)
+
+
+def test_lookalikes_are_named_with_or_without_an_alphabet(cli):
+    write_words("rope rоpe pole")
+    command = ("check_data", "--train_files", "train.csv")
+    assert '"о" (U+043E), 1 time, and "o" (U+006F), 2 times' in cli(*command).err
+    assert "--merge_characters='о=o'" in cli(*command, *ALPHABET).err
+    assert cli(*command, *ALPHABET, "--merge_characters", "о=o").code == 0
+
+
+@pytest.mark.slow
+def test_a_model_is_tested_with_the_rules_that_its_alphabet_needs(tmp_path):
+    write_words("Kı:z !al")
+    rules = {"normalize_text": True, "show_progressbar": False}
+    api.train(train_files="train.csv", checkpoint_dir="run", epochs=1, n_hidden=8, keep_characters=":!", **rules)
+    write_words("KI:Z [cough] !AL.", name="test.csv")
+    (result,) = api.evaluate("run", "test.csv", **rules)
+    assert [clip.src for clip in result.clips] == ["kı:z !al"]
+
+
 def test_alphabet_without_a_space_line_is_named(cli, tmp_path):
     (tmp_path / "a.txt").write_text("\na\nb\n")
     write_csv("train.csv", [(demo_rows(1)[0][0], "a b")])
@@ -87,7 +135,9 @@ def test_resampling_is_reported_only_when_it_happens(cli):
 def test_test_clips_that_are_trained_on_are_pointed_out(cli):
     write_csv("train.csv", demo_rows(3))
     write_csv("test.csv", demo_rows(3, start=2))
-    assert "shares 1 clip with" in cli("check_data", "--train_files", "train.csv", "--test_files", "test.csv").err
+    assert (
+        "Left out 1 of the 3 clips" in cli("check_data", "--train_files", "train.csv", "--test_files", "test.csv").err
+    )
 
 
 def test_auto_split_is_disjoint_repeatable_and_overwrites_nothing(cli, tmp_path):
@@ -107,7 +157,7 @@ def test_check_data_does_not_load_tensorflow():
     write_csv("train.csv", demo_rows(2))
     python, *rest = script("check_data", "--train_files", "train.csv")
     done = subprocess.run([python, "-X", "importtime", *rest], capture_output=True, text=True)
-    assert (done.returncode, "soundfile" in done.stderr, " tensorflow" in done.stderr) == (0, True, False)
+    assert (done.returncode, " numpy" in done.stderr, " tensorflow" in done.stderr) == (0, True, False)
 
 
 @pytest.mark.parametrize(("stride", "fewest"), [(1, 6), (2, 11), (3, 16)])

@@ -45,6 +45,10 @@ def clips_in(path):
     return {Path(each.path).stem: each.transcript for each in read_manifest(str(path))}
 
 
+def speakers_in(path):
+    return [row["speaker"] for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines())]
+
+
 def all_clips(folder):
     return {clip: words for name in SETS for clip, words in clips_in(folder / f"{name}.csv").items()}
 
@@ -193,8 +197,7 @@ def test_both_importers_keep_and_merge_characters(cli, tmp_path, command, writte
     write_table(tmp_path, "train", voices(["O:nen, !aγa."]), "und")
     write_chapter(tmp_path, "O:nen, !aγa.")
     cli(command, tmp_path, "--keep_characters", ":!", "--merge_characters", "γ=ɣ", "--output_dir", tmp_path / "out")
-    (sample,) = read_manifest(str(tmp_path / "out" / written))
-    assert (sample.transcript, bool(sample.speaker)) == ("o:nen !aɣa", True)
+    assert [*clips_in(tmp_path / "out" / written).values()] == ["o:nen !aɣa"]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +228,7 @@ def test_an_import_replaces_only_its_own_unchanged_files(cli, tmp_path, monkeypa
 def test_speakers_are_told_apart_but_not_by_their_client_id(cli, tmp_path):
     write_table(tmp_path, "train", [("anna", "a", "да"), ("anna", "b", "нет"), ("boris", "c", "он"), ("", "d", "мы")])
     cli("import_cv2", tmp_path)
-    first, second, third, unknown = (each.speaker for each in read_manifest(str(tmp_path / "clips/train.csv")))
+    first, second, third, unknown = speakers_in(tmp_path / "clips/train.csv")
     assert first == second != third != unknown == ""
     assert "anna" not in first
 
@@ -344,6 +347,7 @@ def test_librispeech_gives_a_csv_a_subset_and_the_english_alphabet(cli, tmp_path
         (tmp_path / "data/LibriSpeech" / subset).symlink_to(chapter.parents[1])
     result = cli("import_librivox", data := tmp_path / "data")
     assert clips_in(data / "librivox-dev-clean.csv") == {"84-7-0": "'tis the boys' dog", "84-7-1": "yes"}
+    assert speakers_in(data / "librivox-dev-clean.csv") == ["84", "84"]
     assert read_alphabet(data / "alphabet.txt") == ENGLISH
     assert "2  no transcript names it" in result.out
     assert "2  audio file is missing" in result.out

@@ -13,6 +13,7 @@ _NETWORK_SIZES = options_by_name([ModelOptions]).keys() - {"model", "stride"}
 
 def _check_data(invocation: Invocation) -> None:
     from deepspeech_tf.data.alphabet import typed_alphabet
+    from deepspeech_tf.data.manifests import leaks
     from deepspeech_tf.data.manifests.check import check_corpus, describe_set
     from deepspeech_tf.data.manifests.listing import alphabet_from_data, read_listings
     from deepspeech_tf.data.manifests.split import with_auto_split
@@ -27,7 +28,10 @@ def _check_data(invocation: Invocation) -> None:
     log.info(
         "Checking for --model %s, with %g ms a label.", config.model.model, stride * config.features.feature_win_step
     )
-    for clips in check_corpus(listings, alphabet, config.features, data, stride=stride).sets:
+    corpus = check_corpus(listings, alphabet, config.features, data, stride=stride)
+    if train := corpus.with_role("train"):
+        corpus = leaks.leave_out(corpus, leaks.find(corpus, leaks.TrainingData().extended(train[0])))
+    for clips in corpus.sets:
         print(describe_set(clips))
 
 

@@ -19,8 +19,8 @@ class TextOptions:
     )
     bytes_output_mode: bool = option(False, "Predict UTF-8 bytes, with no alphabet.")
     normalize_text: bool = option(False, "Lower-case the text and strip its punctuation, in any script.")
-    keep_characters: str = option("", KEEP_HELP)
-    merge_characters: str = option("", MERGE_HELP)
+    keep_characters: str = option("", KEEP_HELP, joined_by="")
+    merge_characters: str = option("", MERGE_HELP, joined_by=",")
 
 
 @dataclass(frozen=True)

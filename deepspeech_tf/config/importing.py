@@ -20,8 +20,8 @@ class ImportOptions:
     min_character_clips: int = option(
         1, "Leave out the clips that hold a character found in fewer clips than this.", minimum=1
     )
-    keep_characters: str = option("", KEEP_HELP)
-    merge_characters: str = option("", MERGE_HELP)
+    keep_characters: str = option("", KEEP_HELP, joined_by="")
+    merge_characters: str = option("", MERGE_HELP, joined_by=",")
     normalize: bool = option(
         False, "Take the accents off Latin letters, except those in --filter_alphabet. Other scripts stay."
     )

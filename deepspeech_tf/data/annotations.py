@@ -17,7 +17,7 @@ _UNINTELLIGIBLE = regex.compile(
 )
 _ANNOTATION = regex.compile(
     rf"""
-      (?P<restored> (?<=\p{{L}})\[\p{{L}}{{1,2}}\] | \[\p{{L}}{{1,2}}\](?=\p{{L}}) )  # th[e], an editor's letters
+      (?P<restored> (?<=\p{{L}})\[\p{{LC}}{{1,2}}\] | \[\p{{LC}}{{1,2}}\](?=\p{{L}}) )  # th[e], an editor's letters
     | \[[^\[\]]{{1,200}}\] | ［[^［］]{{1,200}}］ | \{{[^{{}}]{{1,200}}\}} | \+\+\w{{1,40}}\+\+
     | (?<!<) </?[a-z][a-z0-9_\ /-]{{0,39}}>  # not <<these>>, which are quotation marks
     | [(（【]{{1,2}}\ ?(?:{_SOUNDS}|{_NOT_UNDERSTOOD})\ ?[)）】]{{1,2}}

@@ -272,8 +272,9 @@ class TextRules:
                 kept.append(spelt)
             else:
                 # Quotes, brackets and Spanish ¿ ¡ open a word as punctuation. Anything else there may be a click.
-                opens = not before and unicodedata.category(mark) in ("Po", "Pd") and mark not in '"¿¡…—–'
-                if _spells(after) and (_spells(before) or opens):
+                opens = not before.strip() and unicodedata.category(mark) in ("Po", "Pd") and mark not in '"¿¡…—–'
+                following = word[at + 1 : at + 3].removeprefix(mark)[:1]  # it may be doubled, as in //ara and a::
+                if _spells(following) and (_spells(before) or opens):
                     self._count(_IN_WORDS, mark, word)
                 else:
                     self._count(_PUNCTUATION, mark)
