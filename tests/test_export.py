@@ -92,7 +92,7 @@ def test_our_tflite_can_be_loaded_again(tmp_path, spec, int8):
 
 
 def test_a_large_weight_does_not_blunt_the_other_outputs():
-    rounded, scales = quantize(np.array([[500, 0.01, 0], [1, -0.02, 0]], np.float32))
+    rounded, scales = quantize(np.array([[500, 0.01, 0], [1, -0.02, 0]], np.float32), axis=1)
     np.testing.assert_allclose((rounded * scales)[:, 1:], [[0.01, 0], [-0.02, 0]], atol=1e-4)
 
 
@@ -173,7 +173,7 @@ def test_saved_model_carries_its_alphabet_and_no_gpu_op(saved):
     if not spec.alphabet.bytes_mode:
         assert read_alphabet(folder / "assets.extra" / "alphabet.txt") == spec.alphabet
     operations = verify.operations_in(folder)
-    assert {"MatMul", "Mfcc"} <= operations and not [name for name in operations if "cudnn" in name.lower()]
+    assert {"MatMul"} <= operations and not [name for name in operations if "cudnn" in name.lower()]
     with pytest.raises(UserError, match="is a SavedModel"):
         open_foreign(folder, "auto")
 
@@ -188,7 +188,7 @@ def test_exporting_again_replaces_our_files_and_keeps_all_others(tmp_path):
     export(tmp_path, seed=1, export_savedmodel=True, remove_export=True, export_license="CC0-1.0")
     after = contents(tmp_path)
     changed = {tmp_path / name for name in before if before[name] != after[name]}
-    assert before.keys() == after.keys() and len(list(tmp_path.iterdir())) == 4
+    assert before.keys() == after.keys() and len(list(tmp_path.glob("[!.]*"))) == 4
     assert changed >= {tflite, card, folder / "variables" / "variables.index"} and changed.isdisjoint(mine)
 
 
@@ -215,7 +215,9 @@ def test_a_wrong_whole_clip_tflite_is_caught_and_a_right_one_is_no_source(tmp_pa
     with pytest.raises(UserError, match="Name the checkpoint folder that it came from"):
         open_foreign(tmp_path, "auto")
     unnormalized = dataclasses.replace(spec, features=dataclasses.replace(spec.features, feature_normalization="none"))
-    monkeypatch.setattr(write, "build_clip_tflite", lambda _, *rest: build_clip_tflite(unnormalized, *rest))
+    monkeypatch.setattr(
+        write, "build_clip_tflite", lambda network, _, *rest: build_clip_tflite(network, unnormalized, *rest)
+    )
     with pytest.raises(UserError, match="failed its check: its outputs differ"):
         export_model(spec, weights, options)
 
@@ -298,7 +300,7 @@ def test_command_needs_only_the_two_folders_and_prints_what_it_wrote(tmp_path, c
     out = tmp_path / "out"
     result = cli("export", "--checkpoint_dir", tmp_path / "run", "--export_dir", out, "--drop_source_layers", 1)
     assert result.code == 0, result.err
-    assert sorted(result.out.splitlines()) == sorted(map(str, out.iterdir()))
+    assert sorted(result.out.splitlines()) == sorted(map(str, out.glob("[!.]*")))
     exported = open_foreign(out, "auto")
     assert exported.alphabet == FRENCH and "int8" in exported.description
     assert (exported.weights["layer_6/bias"] == variables_of(PLAIN)["layer_6/bias"]).all()

@@ -54,7 +54,7 @@ def _notices_on_stderr():
 
 
 def logits_of(model, mfccs):
-    return model(tf.constant(mfccs[None]), tf.constant([len(mfccs)]))[:, 0].numpy()
+    return model((mfccs[None], np.array([len(mfccs)])))[0][0].numpy()
 
 
 def load(path, **flags):

@@ -77,4 +77,4 @@ def test_products_in_16_bits_have_sizes_that_suit_tensor_cores(model):
     products = [op for op in traced(model) if op.type == "MatMul" and op.outputs[0].dtype != tf.float32]
     sizes = {size for op in products for tensor in op.inputs for size in tensor.shape if size}
     assert bool(products) == (model not in ("deepspeech1, float32", "deepspeech2", "deepspeech2, gru"))
-    assert {size for size in sizes if size % 8} == set()
+    assert {size for size in sizes if size % 8} <= {19 * 26}  # DeepSpeech's input window

@@ -82,12 +82,12 @@ def stock_case(kind, shape, units):
     return x, state, results_and_gradients(run, stock, x, state)
 
 
-def assert_equals_keras(kind, shape=(3, 2, 5), units=6, tolerance=2e-5, dtype="float32", unroll=False):
+def assert_equals_keras(kind, shape=(3, 2, 5), units=6, tolerance=2e-5, dtype="float32"):
     x, state, stock_results = stock_case(kind, shape, units)
     ours = built(kind, units, dtype=dtype)
 
     def run(x):
-        results = ours(tf.ensure_shape(x, shape) if unroll else x, state=state, unroll=unroll)
+        results = ours(x, state=state)
         assert {result.dtype.name for result in results} == {ours.compute_dtype}
         return results
 
@@ -150,13 +150,6 @@ np.savez(f"{simd.LANES}.npz", outputs, *gradients, *loss)
         exec(program, {})
     for narrow, wide in zip(*(np.load(tmp_path / f"{lanes}.npz").values() for lanes in (8, 16)), strict=True):
         np.testing.assert_allclose(narrow, wide, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("kind", STOCK)
-def test_unrolled_layer_equals_keras_and_is_plain(kind):
-    assert_equals_keras(kind, unroll=True)
-    layer = built(kind, 7)
-    assert not operations(lambda: layer(noise(3, 2, 5), unroll=True)) & (LOOPS | PYTHON)
 
 
 @pytest.mark.parametrize(
@@ -316,16 +309,16 @@ def test_loss_traced_for_a_gpu_keeps_the_logits_there():
 @pytest.mark.parametrize("context", [contextlib.nullcontext, native.plain_ops])
 def test_fused_dropout_equals_autodiff_and_drops_its_share(rate, dtype, context):
     # Halves, which bfloat16 holds exactly and which never meet a corner of the ReLU.
-    x, bias, seed = tf.round(noise(301, 111, scale=15)), tf.round(noise(111)) + 0.5, tf.constant([3, 2**40], tf.int64)
+    x, seed = tf.round(noise(301, 111, scale=15)) + 0.5, tf.constant([3, 2**40], tf.int64)
     with native.plain_ops():
         factors = dropout_factors(x, rate, seed)
     with context(), tf.GradientTape(persistent=True) as tape:
-        tape.watch([x, bias])
+        tape.watch(x)
         assert np.array_equal(dropout_factors(x, rate, seed), factors)
-        fused = tf.cast(clipped_relu_with_dropout(tf.cast(x, dtype), bias, 20.0, rate, seed), tf.float32)
-        plain = tf.minimum(tf.nn.relu(x + bias), 20.0) * factors
+        fused = tf.cast(clipped_relu_with_dropout(tf.cast(x, dtype), 20.0, rate, seed), tf.float32)
+        plain = tf.minimum(tf.nn.relu(x), 20.0) * factors
     tolerance = 1e-5 if dtype == tf.float32 else 0.04
-    for found, expected in zip(*([y, *tape.gradient(y, [x, bias], x)] for y in (fused, plain)), strict=True):
+    for found, expected in zip(*([y, tape.gradient(y, x, x)] for y in (fused, plain)), strict=True):
         np.testing.assert_allclose(found, expected, rtol=tolerance)
     assert (np.mean(factors == 0), np.mean(factors)) == pytest.approx((rate, 1), abs=0.01)
 
@@ -342,7 +335,7 @@ def test_plain_ops_leaves_no_call_to_python():
 
     def step():
         with tf.GradientTape() as tape:
-            x = clipped_relu_with_dropout(noise(6, 5), noise(5), 20.0, 0.1, [1, 2])
+            x = clipped_relu_with_dropout(noise(6, 5), 20.0, 0.1, [1, 2])
             losses = ctc_loss(layer(tf.reshape(x, [6, 1, 5]))[0], [6], [[1]], [1])
         return tape.gradient(losses, layer.weights)
 

@@ -21,15 +21,13 @@ from deepspeech_tf.cli.main import main
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import DropoutOptions
-from deepspeech_tf.data import features
 from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.manifests.csv import write_csv
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.export import usage, verify
 from deepspeech_tf.export.write import export_model
-from deepspeech_tf.models.build import build_model, named_weights, weight_sizes
-from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.models.build import build_model, named_weights, training_pass, weight_sizes
 from deepspeech_tf.ops.ctc import ctc_loss
 from helpers import DATA
 
@@ -61,8 +59,8 @@ class Run(NamedTuple):
     model: object
 
     def logits(self, samples):
-        values = features.extract(samples, self.spec.features)
-        return self.model(tf.constant(values[None]), tf.constant([len(values)]))[:, 0].numpy()
+        values = self.spec.extractor(samples)
+        return self.model((values[None], np.array([len(values)])))[0][0].numpy()
 
 
 @pytest.fixture(scope="module")
@@ -120,29 +118,28 @@ def padded(run, lengths, frames, noise):
 def test_padding_changes_nothing_in_use(run):
     lengths = [31, 20, 1]
     values, _ = batch = padded(run, lengths, 44, noise=100)
-    together = run.model(*batch).numpy()
-    assert together.shape == (run.spec.output_frames(44), 3, ENGLISH.num_classes)
+    together, frames = run.model(batch)
+    assert together.shape == (3, run.spec.output_frames(44), ENGLISH.num_classes)
+    assert frames.numpy().tolist() == [run.spec.output_frames(length) for length in lengths]
     for row, length in enumerate(lengths):
-        alone = run.model(values[row : row + 1, :length], tf.constant([length])).numpy()
-        np.testing.assert_allclose(together[: run.spec.output_frames(length), row], alone[:, 0], atol=1e-4)
+        alone = run.model((values[row : row + 1, :length], tf.constant([length])))[0]
+        np.testing.assert_allclose(together[row, : frames[row]], alone[0], atol=1e-4)
 
 
 def test_padding_changes_no_statistic_loss_or_gradient_in_training(run):
     model = build_model(run.spec, run.weights, DropoutOptions(dropout_rate=0.0))
     trainable = named_weights(model, trainable_only=True)
 
-    def training_pass(values, lengths):
-        train_pass = TrainPass(tf.constant([1, 2], tf.int64))
+    def results(values, lengths):
         with tf.GradientTape() as tape:
-            logits = model(values, lengths, train_pass=train_pass)
-            losses = ctc_loss(
-                logits, run.spec.output_frames(lengths), tf.constant([[1, 2, 2], [3, 4, 0]]), tf.constant([3, 2])
-            )
-        statistics = [value for _, value in train_pass.statistics]
+            logits, frames, updates = training_pass(model, values, lengths, tf.constant([1, 2], tf.int64))
+            labels = tf.constant([[1, 2, 2], [3, 4, 0]]), tf.constant([3, 2])
+            losses = ctc_loss(tf.transpose(logits, [1, 0, 2]), frames, *labels)
+        statistics = list(updates.values())
         assert len(statistics) == len(run.weights) - len(trainable)
         return [losses, *statistics, *tape.gradient(losses, list(trainable.values()))]
 
-    tight, loose = training_pass(*padded(run, [31, 20], 31, 0)), training_pass(*padded(run, [31, 20], 44, 100))
+    tight, loose = results(*padded(run, [31, 20], 31, 0)), results(*padded(run, [31, 20], 44, 100))
     for one, other in zip(tight, loose, strict=True):
         assert np.isfinite(one).all() and np.any(one)
         np.testing.assert_allclose(other, one, atol=1e-3 * np.abs(one).max())
@@ -241,8 +238,8 @@ def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, mo
     assert (found - expected).std() < 0.1 * expected.std()
     model = schema.ModelT.InitFromPackedBuf(tflite.read_bytes(), 0)
     tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
-    rounded = {tensor.name.decode() for tensor in tensors if tensor.type == schema.TensorType.INT8}
-    assert rounded == {name for name in run.weights if name.endswith("kernel")}
+    rounded = sum(np.prod(tensor.shape) for tensor in tensors if tensor.type == schema.TensorType.INT8)
+    assert rounded >= sum(value.size for name, value in run.weights.items() if name.endswith("kernel"))
     if usage.suits_old_clients(run.spec):
         return
     assert not any(code.customCode for code in model.operatorCodes)

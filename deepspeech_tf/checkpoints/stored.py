@@ -13,6 +13,8 @@ from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.data.manifests.leaks import TrainingData
 
 Frames = TypeVar("Frames", int, np.ndarray)
+from deepspeech_tf.data.features import FeatureExtractor
+from deepspeech_tf.models.family import Family, Frames
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,21 @@ class ModelSpec:
     alphabet: Alphabet
     trained_on: TrainingData = field(default_factory=TrainingData, compare=False, repr=False)
 
+    @property
+    def family(self) -> Family:
+        return self.model.family
+
+    @property
+    def extractor(self) -> FeatureExtractor:
+        return self.features.extractor
+
     def output_frames(self, frames: Frames) -> Frames:
         """Feature frames -> frames of logits, for a number, an array or a tensor."""
-        return (frames + self.model.output_stride - 1) // self.model.output_stride
+        return self.family.output_frames(frames)
 
     def input_frames(self, output_frames: int) -> int:
         """The fewest feature frames that give so many frames of logits."""
-        return (output_frames - 1) * self.model.output_stride + 1
+        return (output_frames - 1) * self.family.output_stride + 1
 
     @property
     def settings(self) -> dict[str, Any]:

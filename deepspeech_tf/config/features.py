@@ -1,8 +1,10 @@
 """Options of the features."""
 
+import functools
 from dataclasses import dataclass
 
 from deepspeech_tf.config.option import option
+from deepspeech_tf.data.features import EXTRACTORS, FeatureExtractor
 from deepspeech_tf.errors import UserError
 
 
@@ -17,8 +19,8 @@ class FeatureOptions:
     feature_win_step: int = option(20, "Step between feature windows in ms.", minimum=1, maximum=1000)
     feature_type: str = option(
         "mfcc",
-        "mfcc: DeepSpeech's 26 coefficients. logmel: log mel bands. spectrogram: log(1 + magnitude) of every bin.",
-        choices=("mfcc", "logmel", "spectrogram"),
+        " ".join(f"{name}: {kind.summary}." for name, kind in EXTRACTORS.items()),
+        choices=tuple(EXTRACTORS),
     )
     n_mels: int = option(64, "Bands of logmel features.", minimum=8, maximum=256)
     feature_normalization: str = option(
@@ -39,9 +41,12 @@ class FeatureOptions:
                 )
 
     @property
+    def extractor(self) -> FeatureExtractor:
+        return _extractor(self)
+
+    @property
     def feature_size(self) -> int:
-        """The numbers in one frame."""
-        return {"mfcc": 26, "logmel": self.n_mels, "spectrogram": self.window_samples // 2 + 1}[self.feature_type]
+        return self.extractor.size
 
     @property
     def window_samples(self) -> int:
@@ -50,3 +55,8 @@ class FeatureOptions:
     @property
     def hop_samples(self) -> int:
         return self.feature_win_step * self.audio_sample_rate // 1000
+
+
+@functools.cache
+def _extractor(options: FeatureOptions) -> FeatureExtractor:
+    return EXTRACTORS[options.feature_type](options)

@@ -14,7 +14,6 @@ from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data import features
 from deepspeech_tf.data.audio.reading import AudioError
 from deepspeech_tf.data.augment import Augmenter, speed
 from deepspeech_tf.data.augment.chain import Chain
@@ -240,13 +239,13 @@ class Pipeline:
             matrix = None if row.chain.needs_audio else next(stored, None)
             if matrix is None or self._is_stale(matrix, row):
                 samples = self._samples(row)
-                matrix, frames = row.chain.extract(samples), features.count_frames(len(samples), options)
+                matrix, frames = row.chain.extract(samples), options.extractor.count_frames(len(samples))
                 if not row.chain.needs_audio:
                     computed.append((row.sample, row.factor, matrix))
             else:
                 frames = len(matrix)
             if self._trim:  # from here on, the set knows the length that is really trained on
-                clips.seconds[index] = features.samples_for(frames, options) / options.audio_sample_rate
+                clips.seconds[index] = options.extractor.samples_for(frames) / options.audio_sample_rate
             if isinstance(clips, _PlayedClips) and clips.stand_ins:
                 matrix = np.resize(matrix, (clips.frames[index], options.feature_size))
             matrices.append(row.chain.finish(matrix))
@@ -270,10 +269,10 @@ class Pipeline:
             samples = sample.read(options.audio_sample_rate).samples
         except AudioError as error:
             raise UserError(f"{sample.place}: {error} {changed}") from None
-        if (frames := features.count_frames(len(samples), options)) != row.checked_frames:
+        if (frames := options.extractor.count_frames(len(samples))) != row.checked_frames:
             raise UserError(f"{sample.place}: {sample.name} has {frames} frames, not {row.checked_frames}. {changed}")
         samples = speed.played_at(samples, row.factor, options)
-        return self._trim(samples, features.samples_for(row.fewest_frames, options)) if self._trim else samples
+        return self._trim(samples, options.extractor.samples_for(row.fewest_frames)) if self._trim else samples
 
 
 def _padded(arrays: list[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:

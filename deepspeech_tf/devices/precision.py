@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from deepspeech_tf import console
 from deepspeech_tf.config.devices import DeviceOptions
 
 _TENSOR_CORES, _BFLOAT16_CORES = (7, 0), (8, 0)  # compute capabilities: V100 and RTX 20; A100 and RTX 30
@@ -29,11 +30,13 @@ def choose_precision(options: DeviceOptions, hardware: Hardware, recurrent: bool
         return "float16", "--precision bfloat16 does not reach cuDNN's recurrent layers, so float16 is used."
     if options.precision:
         slow = options.precision != "float32" and not hardware.speeds_up(options.precision)
-        return options.precision, f"{lacks} for {options.precision}, so float32 would be faster." * slow
+        return options.precision, f"{lacks} for {options.precision}, so float32 would be faster." if slow else ""
     if not options.automatic_mixed_precision:
         return "float32", ""
     for precision in ("float16",) if off_cudnn else ("bfloat16", "float16"):
         if hardware.speeds_up(precision):
             return precision, ""
+    if console.is_recipe_flag("automatic_mixed_precision"):
+        return "float32", ""
     cards = " (GTX 10 cards have none)" if hardware.capabilities else " for 16-bit numbers"
     return "float32", f"--automatic_mixed_precision cannot help here, so this runs in float32. {lacks}{cards}."

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flatbuffers
@@ -14,12 +14,7 @@ _SCHEMA_VERSION = 3
 _NO_BIAS = -1
 _INT8_PRODUCT_VERSION = 3  # FULLY_CONNECTED with int8 weights and float activations
 _LAST_SHORT_CODE = 127  # stands for every operator from there on in the deprecated field
-_BINARY_OPTIONS = {
-    "ADD": schema.AddOptionsT,
-    "SUB": schema.SubOptionsT,
-    "MUL": schema.MulOptionsT,
-    "DIV": schema.DivOptionsT,
-}
+_BINARY_OPTIONS = {"ADD": schema.AddOptionsT, "SUB": schema.SubOptionsT, "MUL": schema.MulOptionsT}
 _TYPES = {
     "float32": schema.TensorType.FLOAT32,
     "int32": schema.TensorType.INT32,
@@ -27,12 +22,14 @@ _TYPES = {
 }
 
 
-class _AlignedBuffer(schema.BufferT):
-    """The schema asks for data on 16-byte boundaries, which its generated Python code does not heed."""
+def quantize(kernel: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """int8 of the same shape, and a scale for each output, which `axis` counts.
 
-    def Pack(self, builder: flatbuffers.Builder) -> int:
-        builder.Prep(16, len(self.data))
-        return super().Pack(builder)
+    With one scale for the whole kernel, a few large weights would round most of the others to zero.
+    """
+    largest = np.abs(kernel).max(axis=tuple(other for other in range(kernel.ndim) if other != axis), keepdims=True)
+    scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype(np.float32)
+    return np.rint(kernel / scales).astype(np.int8), scales.reshape(-1)
 
 
 class GraphWriter:
@@ -43,7 +40,6 @@ class GraphWriter:
 
     def __init__(self) -> None:
         self._graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[], name="main")
-        self._graphs = [self._graph]
         self._buffers = [schema.BufferT()]  # computed tensors point at this empty one
         self._codes: dict[tuple[str, int], int] = {}
 
@@ -52,7 +48,7 @@ class GraphWriter:
 
     def _tensor(self, name: str, shape: Sequence[int], kind: int, data: np.ndarray | None = None) -> int:
         if data is not None:
-            self._buffers.append(_AlignedBuffer(data=data))
+            self._buffers.append(schema.BufferT(data=data))
         buffer = 0 if data is None else len(self._buffers) - 1
         self._graph.tensors.append(schema.TensorT(shape=list(shape), type=kind, buffer=buffer, name=name))
         return len(self._graph.tensors) - 1
@@ -60,10 +56,8 @@ class GraphWriter:
     def _kind(self, tensor: int) -> int:
         return self._graph.tensors[tensor].type
 
-    def input(self, name: str, shape: Sequence[int], any_length: bool = False) -> int:
+    def input(self, name: str, shape: Sequence[int]) -> int:
         self._graph.inputs.append(self._tensor(name, shape, schema.TensorType.FLOAT32))
-        if any_length:
-            self._graph.tensors[-1].shapeSignature = [-1, *shape[1:]]
         return self._graph.inputs[-1]
 
     def output(self, name: str, tensor: int) -> None:
@@ -77,9 +71,6 @@ class GraphWriter:
         if value.dtype == np.int8:
             self._graph.tensors[tensor].quantization = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
         return tensor
-
-    def integers(self, values: Any) -> int:
-        return self.constant("integers", np.array(values, np.int32))
 
     def strings(self, name: str, values: Sequence[bytes]) -> int:
         """A tensor of strings is their count, the offset of each and of the end, then the bytes."""
@@ -125,12 +116,6 @@ class GraphWriter:
         options = _BINARY_OPTIONS[operator]() if operator in _BINARY_OPTIONS else None
         return self.apply(operator, [x, y], options, kind=self._kind(x))[0]
 
-    def mean(self, x: int, axes: Sequence[int]) -> int:
-        return self.apply("MEAN", [x, self.integers(axes)], schema.ReducerOptionsT(True))[0]
-
-    def pad(self, x: int, edges: Sequence[tuple[int, int]]) -> int:
-        return self.apply("PAD", [x, self.integers(edges)], kind=self._kind(x))[0]
-
     def product(self, x: int, matrix: int, num_outputs: int) -> int:
         """x [rows, inputs] and matrix [outputs, inputs] -> [rows, outputs]."""
         return self.apply(
@@ -140,35 +125,6 @@ class GraphWriter:
             shape=[self.shape(x)[0], num_outputs],
             version=_INT8_PRODUCT_VERSION if self.is_int8(matrix) else 1,
         )[0]
-
-    def convolve(
-        self, x: int, kernel: int, channels: int, strides: tuple[int, int], dilation: int = 1, depthwise: bool = False
-    ) -> int:
-        """x [1, rows, columns, inputs] and kernel [outputs, rows, columns, inputs], with no padding.
-
-        A depthwise kernel is [1, rows, columns, channels]. The dilation is that of the rows.
-        """
-        options = schema.DepthwiseConv2DOptionsT(depthMultiplier=1) if depthwise else schema.Conv2DOptionsT()
-        options.padding, options.dilationHFactor = schema.Padding.VALID, dilation
-        options.strideH, options.strideW = strides
-        inputs = [x, kernel, self.constant("no_bias", np.zeros(channels, np.float32))]
-        operator, version = ("DEPTHWISE_CONV_2D", 2) if depthwise else ("CONV_2D", 1)
-        return self.apply(operator, inputs, options, shape=[1, 1, 1, channels], version=version)[0]
-
-    def loop(self, condition: Callable[..., list[int]], body: Callable[..., list[int]], start: list[int]) -> list[int]:
-        """The last values. Each function fills a subgraph, so it can use no tensor but its arguments and its own."""
-        outer, forms = self._graph, [(self.shape(tensor), self._kind(tensor)) for tensor in start]
-        options = schema.WhileOptionsT(len(self._graphs), len(self._graphs) + 1)
-        for function in (condition, body):
-            self._graph = schema.SubGraphT(tensors=[], operators=[], name=f"loop_{len(self._graphs)}")
-            self._graphs.append(self._graph)
-            self._graph.inputs = [self._tensor(f"value_{number}", *form) for number, form in enumerate(forms)]
-            self._graph.outputs = function(*self._graph.inputs)
-        self._graph = outer
-        outputs = self.apply("WHILE", start, options, num_outputs=len(start))
-        for tensor, form in zip(outputs, forms, strict=True):
-            outer.tensors[tensor].shape, outer.tensors[tensor].type = form
-        return outputs
 
     def reshape(self, tensor: int, shape: Sequence[int]) -> int:
         wanted = self.constant(f"shape_{len(self._graph.operators)}", np.array(shape, np.int32))
@@ -180,43 +136,46 @@ class GraphWriter:
         shape = [size // parts if index == axis else size for index, size in enumerate(self.shape(tensor))]
         return self.apply("SPLIT", [along, tensor], schema.SplitOptionsT(parts), shape=shape, num_outputs=parts)
 
-    def finish(self, description: bytes, signature: str = "") -> bytearray:
-        """`description` ends up within the first few hundred bytes of the file. `signature` is one's name."""
-        codes = []
-        for operator, version in self._codes:
-            builtin = getattr(schema.BuiltinOperator, operator, schema.BuiltinOperator.CUSTOM)
-            custom = operator if builtin == schema.BuiltinOperator.CUSTOM else None
-            # Runtimes before TensorFlow 2.4 read only the deprecated field.
-            short = min(builtin, _LAST_SHORT_CODE)
-            codes.append(
-                schema.OperatorCodeT(
-                    deprecatedBuiltinCode=short, builtinCode=builtin, customCode=custom, version=version
-                )
-            )
-        data_bytes = sum(len(buffer.data) + 64 for buffer in self._buffers[1:])
-        builder = flatbuffers.Builder(data_bytes + 512 * sum(len(graph.tensors) for graph in self._graphs))
-        # A flatbuffer is built from its end to its start.
-        parts = [self._buffers, self._graphs, codes]
-        buffers, graphs, operator_codes = (_vector(builder, [each.Pack(builder) for each in part]) for part in parts)
-        signatures = _vector(builder, [self._signature(signature).Pack(builder)]) if signature else None
-        text = builder.CreateString(description)
-        schema.ModelStart(builder)
-        schema.ModelAddVersion(builder, _SCHEMA_VERSION)
-        schema.ModelAddOperatorCodes(builder, operator_codes)
-        schema.ModelAddSubgraphs(builder, graphs)
-        schema.ModelAddDescription(builder, text)
-        schema.ModelAddBuffers(builder, buffers)
-        if signatures is not None:
-            schema.ModelAddSignatureDefs(builder, signatures)
-        builder.Finish(schema.ModelEnd(builder), file_identifier=b"TFL3")
-        return builder.Output()
+    def finish(self, description: bytes) -> bytearray:
+        codes = [operator_code(operator, version) for operator, version in self._codes]
+        return pack(schema.ModelT(operatorCodes=codes, subgraphs=[self._graph], buffers=self._buffers), description)
 
-    def _signature(self, key: str) -> Any:
-        inputs, outputs = (
-            [schema.TensorMapT(self._graph.tensors[tensor].name, tensor) for tensor in tensors]
-            for tensors in (self._graph.inputs, self._graph.outputs)
-        )
-        return schema.SignatureDefT(inputs, outputs, key)
+
+def operator_code(operator: str, version: int) -> schema.OperatorCodeT:
+    builtin = getattr(schema.BuiltinOperator, operator, schema.BuiltinOperator.CUSTOM)
+    return schema.OperatorCodeT(
+        deprecatedBuiltinCode=min(builtin, _LAST_SHORT_CODE),  # all that runtimes before TensorFlow 2.4 read
+        builtinCode=builtin,
+        customCode=operator if builtin == schema.BuiltinOperator.CUSTOM else None,
+        version=version,
+    )
+
+
+def pack(model: schema.ModelT, description: bytes) -> bytearray:
+    """The file, with `description` within its first few hundred bytes."""
+    sizes = [0 if buffer.data is None else len(buffer.data) for buffer in model.buffers]
+    builder = flatbuffers.Builder(sum(sizes) + 512 * sum(len(graph.tensors) for graph in model.subgraphs))
+    # A flatbuffer is built from its end to its start.
+    aligned = []
+    for buffer, size in zip(model.buffers, sizes, strict=True):
+        builder.Prep(16, size)  # the schema asks for this, which its generated Python code does not heed
+        aligned.append(buffer.Pack(builder))
+    buffers = _vector(builder, aligned)
+    graphs, codes, signatures = (
+        _vector(builder, [each.Pack(builder) for each in part or ()])
+        for part in (model.subgraphs, model.operatorCodes, model.signatureDefs)
+    )
+    text = builder.CreateString(description)
+    schema.ModelStart(builder)
+    schema.ModelAddVersion(builder, _SCHEMA_VERSION)
+    schema.ModelAddOperatorCodes(builder, codes)
+    schema.ModelAddSubgraphs(builder, graphs)
+    schema.ModelAddDescription(builder, text)
+    schema.ModelAddBuffers(builder, buffers)
+    if model.signatureDefs:
+        schema.ModelAddSignatureDefs(builder, signatures)
+    builder.Finish(schema.ModelEnd(builder), file_identifier=b"TFL3")
+    return builder.Output()
 
 
 def _vector(builder: flatbuffers.Builder, tables: list[int]) -> int:

@@ -15,22 +15,12 @@ from deepspeech_tf.checkpoints.original import contract
 from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
-from deepspeech_tf.data.features import LOWEST_HZ, NUM_COEFFICIENTS, NUM_MEL_CHANNELS
-from deepspeech_tf.export.flatbuffer import GraphWriter
+from deepspeech_tf.data.features import LOWEST_HZ, Mfcc
+from deepspeech_tf.export.flatbuffer import GraphWriter, quantize
 from deepspeech_tf.export.plan import STAMP
-from deepspeech_tf.models.deepspeech1 import LAYER_NORM_EPSILON
+from deepspeech_tf.models.families.deepspeech1 import LAYER_NORM_EPSILON
 
-INT8_DEQUANTIZE_VERSION = 2
-
-
-def quantize(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """kernel [inputs, outputs] -> int8 of the same shape, and a scale for each output.
-
-    With one scale for the whole matrix, a few large weights would round most of the others to zero.
-    """
-    largest = np.abs(kernel).max(axis=0)
-    scales = np.maximum(largest / 127, np.finfo(np.float32).tiny).astype(np.float32)
-    return np.rint(kernel / scales).astype(np.int8), scales
+_INT8_DEQUANTIZE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -40,9 +30,9 @@ class _Matrix:
     num_outputs: int
 
 
-class Network:
+class _Network:
     def __init__(self, graph: GraphWriter, spec: ModelSpec, weights: Mapping[str, np.ndarray], int8: bool) -> None:
-        self.graph, self.options, self.weights, self.int8 = graph, spec.model, weights, int8
+        self.graph, self.settings, self.weights, self.int8 = graph, spec.settings, weights, int8
 
     def vector(self, name: str) -> int:
         return self.graph.constant(name, np.asarray(self.weights[name], np.float32))
@@ -51,11 +41,11 @@ class Network:
         kernel = np.asarray(self.weights[name], np.float32)
         if not self.int8:
             return _Matrix(self.graph.constant(name, kernel.T), None, kernel.shape[1])
-        rounded, scales = quantize(kernel)
+        rounded, scales = quantize(kernel, axis=1)
         values = self.graph.constant(name, rounded.T)
         if name == "layer_1/kernel":
             # An int8 product rounds its inputs too. The first MFCC dwarfs the others, which would drown.
-            (values,) = self.graph.apply("DEQUANTIZE", [values], version=INT8_DEQUANTIZE_VERSION)
+            (values,) = self.graph.apply("DEQUANTIZE", [values], version=_INT8_DEQUANTIZE_VERSION)
         return _Matrix(values, self.graph.constant(f"{name}_scales", scales), len(scales))
 
     def add(self, x: int, y: int) -> int:
@@ -76,15 +66,9 @@ class Network:
         return self.add(self.product(x, self.matrix(f"{layer}/kernel")), self.vector(f"{layer}/bias"))
 
     def hidden(self, x: int, layer: str) -> int:
-        return self.activated(self.dense(x, layer), layer)
-
-    def clipped_relu(self, x: int, layer: str) -> int:
-        ceiling = self.graph.constant(f"{layer}/relu_clip", np.float32(self.options.relu_clip))
-        return self.graph.binary("MINIMUM", self.unary("RELU", x), ceiling)
-
-    def activated(self, x: int, layer: str) -> int:
-        x = self.clipped_relu(x, layer)
-        return self.normalized(x, layer) if self.options.layer_norm else x
+        ceiling = self.graph.constant(f"{layer}/relu_clip", np.float32(self.settings["relu_clip"]))
+        x = self.graph.binary("MINIMUM", self.unary("RELU", self.dense(x, layer)), ceiling)
+        return self.normalized(x, layer) if self.settings["layer_norm"] else x
 
     def normalized(self, x: int, layer: str) -> int:
         graph = self.graph
@@ -127,18 +111,18 @@ def _add_features(graph: GraphWriter, spec: ModelSpec) -> None:
     mel = {
         "lower_frequency_limit": LOWEST_HZ,
         "upper_frequency_limit": rate / 2,
-        "filterbank_channel_count": NUM_MEL_CHANNELS,
-        "dct_coefficient_count": NUM_COEFFICIENTS,
+        "filterbank_channel_count": Mfcc.MEL_BANDS,
+        "dct_coefficient_count": Mfcc.COEFFICIENTS,
     }
     inputs = [spectrogram, graph.constant("sample_rate", np.int32(rate))]
     (mfccs,) = graph.apply("Mfcc", inputs, bytes(flexbuffers.Dumps(mel)), shape=[])
-    graph.output("mfccs", graph.reshape(mfccs, [1, NUM_COEFFICIENTS]))
+    graph.output("mfccs", graph.reshape(mfccs, [1, Mfcc.COEFFICIENTS]))
 
 
-def _add_network(network: Network, steps: int) -> None:
+def _add_network(network: _Network, steps: int) -> None:
     graph = network.graph
-    x = graph.input("input_node", [1, steps, contract.WINDOW_FRAMES, NUM_COEFFICIENTS])
-    c, h = (graph.input(f"previous_state_{name}", [1, network.options.n_hidden]) for name in "ch")
+    x = graph.input("input_node", [1, steps, contract.WINDOW_FRAMES, Mfcc.COEFFICIENTS])
+    c, h = (graph.input(f"previous_state_{name}", [1, network.settings["n_hidden"]]) for name in "ch")
     x = graph.reshape(x, [steps, contract.NUM_INPUTS])
     for layer in ("layer_1", "layer_2", "layer_3"):
         x = network.hidden(x, layer)
@@ -169,6 +153,6 @@ def _add_metadata(graph: GraphWriter, spec: ModelSpec, options: ExportOptions) -
 def build_tflite(spec: ModelSpec, weights: Mapping[str, np.ndarray], options: ExportOptions) -> bytearray:
     graph = GraphWriter()
     _add_features(graph, spec)
-    _add_network(Network(graph, spec, weights, options.export_quantize), options.n_steps)
+    _add_network(_Network(graph, spec, weights, options.export_quantize), options.n_steps)
     _add_metadata(graph, spec, options)
     return graph.finish(STAMP)

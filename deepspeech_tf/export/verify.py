@@ -1,11 +1,11 @@
 """Running each exported file, and comparing what it gives with the checkpoint's own result."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.lib.stride_tricks import sliding_window_view
 
 from deepspeech_tf.backend import keras, tf
@@ -13,7 +13,6 @@ from deepspeech_tf.checkpoints.original import contract
 from deepspeech_tf.checkpoints.original.schemas import SavedModel
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import native_noise_hidden
-from deepspeech_tf.data import features
 from deepspeech_tf.errors import UserError
 
 # The most that log-probabilities may differ from the checkpoint's, as a share of their spread.
@@ -36,16 +35,16 @@ class Probe:
     logits: np.ndarray
 
 
-def make_probe(model: keras.Model, spec: ModelSpec, n_steps: int = 1) -> Probe:
+def make_probe(network: keras.Model, spec: ModelSpec, n_steps: int = 1) -> Probe:
     """A buzz with a gliding pitch and a syllable's rhythm, over noise, and longer than two calls."""
-    num_samples = features.samples_for(spec.input_frames(max(_PROBE_FRAMES, 2 * n_steps + 1)), spec.features)
+    num_samples = spec.extractor.samples_for(spec.input_frames(max(_PROBE_FRAMES, 2 * n_steps + 1)))
     seconds = np.arange(num_samples) / spec.features.audio_sample_rate
     phase = 2 * np.pi * 140 * seconds + 25 * np.sin(2 * np.pi * seconds)
     buzz = sum(np.sin(k * phase) * (1.1 + np.sin(k + 9 * seconds)) / k for k in range(1, 14))
     noise = np.random.default_rng(0).normal(0, 0.002, num_samples)
     samples = (0.1 * buzz * np.sin(2 * np.pi * 2 * seconds) ** 2 + noise).astype(np.float32)
-    values = features.extract(samples, spec.features)
-    logits = model(tf.constant(values[None]), tf.constant([len(values)]))[:, 0].numpy()
+    values = spec.extractor(samples)
+    logits = network((values[None], np.array([len(values)])))[0][0].numpy()
     return Probe(samples, values, logits)
 
 
@@ -74,9 +73,9 @@ def _mismatch(kind: str, cause: str, fix: str) -> UserError:
 def run_tflite(path: Path, samples: np.ndarray, spec: ModelSpec) -> tuple[np.ndarray, np.ndarray]:
     """Stream audio through a .tflite: its MFCCs of each call's first frame, and all probabilities."""
     # The plain kernels are the ones that old clients have.
-    kernels = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    with warnings.catch_warnings(action="ignore"), native_noise_hidden():
-        interpreter = tf.lite.Interpreter(model_content=path.read_bytes(), experimental_op_resolver_type=kernels)
+    kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    with native_noise_hidden():
+        interpreter = Interpreter(model_content=path.read_bytes(), experimental_op_resolver_type=kernels)
         interpreter.allocate_tensors()
     inputs = {each["name"]: each for each in interpreter.get_input_details()}
     outputs = {each["name"]: each["index"] for each in interpreter.get_output_details()}
@@ -89,8 +88,8 @@ def run_tflite(path: Path, samples: np.ndarray, spec: ModelSpec) -> tuple[np.nda
         return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
 
     audio_windows = sliding_window_view(samples, spec.features.window_samples)[:: spec.features.hop_samples]
-    mfccs = features.mfcc(samples, spec.features)
-    steps, context = inputs["input_node"]["shape"][1], features.CONTEXT_FRAMES
+    mfccs = spec.extractor(samples)
+    steps, context = inputs["input_node"]["shape"][1], contract.CONTEXT_FRAMES
     padded = np.pad(mfccs, [(context, context + -len(mfccs) % steps), (0, 0)])
     windows = sliding_window_view(padded, contract.WINDOW_FRAMES, axis=0).transpose(0, 2, 1)
     own_mfccs, probabilities = [], []
@@ -113,8 +112,8 @@ def check_tflite(path: Path, spec: ModelSpec, probe: Probe, *, n_steps: int, int
 
 def load_clip_tflite(path: Path) -> Callable[..., dict[str, np.ndarray]]:
     """The signature of a whole-clip .tflite, on the kernels that its user gets by default."""
-    with warnings.catch_warnings(action="ignore"), native_noise_hidden():
-        return tf.lite.Interpreter(str(path)).get_signature_runner()
+    with native_noise_hidden():
+        return Interpreter(str(path)).get_signature_runner()
 
 
 def check_clip_tflite(path: Path, probe: Probe, *, int8: bool) -> float:

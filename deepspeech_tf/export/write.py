@@ -72,8 +72,7 @@ def _stage(
     if options.export_tflite:
         int8 = options.export_quantize
         staged[targets.tflite] = path = targets.staging / "model.tflite"
-        build = build_tflite if streaming else build_clip_tflite
-        path.write_bytes(build(spec, weights, options))
+        path.write_bytes(build_tflite(spec, weights, options) if streaming else build_clip_tflite(model, spec, options))
         if streaming:
             difference = verify.check_tflite(path, spec, probe, n_steps=options.n_steps, int8=int8)
         else:

@@ -53,8 +53,12 @@ class Evaluator:
         self._replicas = len(strategy.extended.worker_devices)
 
         def forward(batch: Batch) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            logits, lengths = model(batch.features, batch.lengths), pipeline.spec.output_frames(batch.lengths)
-            return logits, lengths, ctc_loss(logits, lengths, batch.labels, batch.label_lengths)
+            logits, lengths = model((batch.features, batch.lengths))
+            return (
+                logits,
+                lengths,
+                ctc_loss(tf.transpose(logits, [1, 0, 2]), lengths, batch.labels, batch.label_lengths),
+            )
 
         self._forward = tf.function(
             lambda batches: on_replicas(strategy, forward, batches),
@@ -74,7 +78,7 @@ class Evaluator:
                 arrays = [[tensor.numpy() for tensor in result] for result in results[: len(group)]]
             for (indices, _), (logits, lengths, losses) in zip(group, arrays, strict=True):
                 for column, index in enumerate(indices):
-                    yield int(index), logits[: lengths[column], column], float(losses[column])
+                    yield int(index), logits[column, : lengths[column]], float(losses[column])
 
     def evaluate(
         self,

@@ -6,13 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.data import batching, features
 from deepspeech_tf.data.audio import pauses
-from deepspeech_tf.data.features import CONTEXT_FRAMES
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.errors import UserError
@@ -20,8 +18,8 @@ from deepspeech_tf.inference.transcript import Word, timed_words
 
 
 def can_stream(spec: ModelSpec) -> bool:
-    """Normalised features depend on the clip's end, and only DeepSpeech 1 hands its state on."""
-    return spec.model.model == "deepspeech1" and spec.features.feature_normalization == "none"
+    """Normalised features depend on the clip's end, so they cannot be streamed."""
+    return spec.family.context_frames is not None and spec.features.feature_normalization == "none"
 
 
 class Utterance(ABC):
@@ -65,9 +63,9 @@ class _Streamed(Utterance):
         super().__init__(spec, network, decoder, start)
         self._samples = np.zeros(0, np.float32)  # not yet in a frame
         self._frames_made = 0
-        self._edge = np.zeros((CONTEXT_FRAMES, spec.features.feature_size), np.float32)
+        self._edge = np.zeros((spec.family.context_frames or 0, spec.extractor.size), np.float32)
         self._frames = self._edge  # still needed as context
-        self._state = [np.zeros([1, spec.model.n_hidden], np.float32)] * 2
+        self._state = spec.family.initial_state()
 
     def feed(self, samples: np.ndarray) -> None:
         options = self._spec.features
@@ -85,11 +83,9 @@ class _Streamed(Utterance):
 
     def _run(self, frames: np.ndarray) -> None:
         self._frames = np.concatenate([self._frames, frames])
-        ready, size = len(self._frames) - 2 * CONTEXT_FRAMES, self._frames.shape[1]
-        if ready > 0:
-            windows = sliding_window_view(self._frames.ravel(), (2 * CONTEXT_FRAMES + 1) * size)[::size]
-            logits, *self._state = self._network(windows[:, None], *self._state)
-            self._decode(logits.numpy()[:, 0])
+        if (ready := len(self._frames) - 2 * len(self._edge)) > 0:
+            logits, self._state = self._network(self._frames, self._state)
+            self._decode(logits.numpy())
             self._frames = self._frames[ready:]
 
 
@@ -117,18 +113,20 @@ class _Whole(Utterance):
             # Padded as a batch is, since cuDNN tries out its kernels anew for each shape.
             padded = np.pad(frames, [(0, batching.padded_frames(length) - length), (0, 0)])
             logits = self._network(padded[None], np.array([length], np.int32))
-            self._decode(logits.numpy()[: self._spec.output_frames(length), 0])
+            self._decode(logits.numpy()[0, : self._spec.output_frames(length)])
 
 
 def utterance_maker(model: keras.Model, spec: ModelSpec, decoder: Decoder, device: str) -> Callable[[int], Utterance]:
     """What starts an utterance at a given sample. All of them share one traced network."""
     kind: type[Utterance]
+    run: Callable[..., Any]
     if can_stream(spec):
-        state = tf.TensorSpec([1, spec.model.n_hidden])
-        kind, run, signature = _Streamed, model.stream, [tf.TensorSpec([None, 1, model.window_size]), state, state]
+        state = [tf.TensorSpec(each.shape) for each in spec.family.initial_state()]
+        kind, signature = _Streamed, [tf.TensorSpec([None, spec.extractor.size]), state]
+        run = functools.partial(spec.family.stream, model)
     else:
-        clip = tf.TensorSpec([1, None, spec.features.feature_size])
-        kind, run, signature = _Whole, model, [clip, tf.TensorSpec([1], tf.int32)]
+        kind, signature = _Whole, [tf.TensorSpec([1, None, spec.extractor.size]), tf.TensorSpec([1], tf.int32)]
+        run = lambda features, lengths: model((features, lengths))[0]  # noqa: E731
     traced = tf.function(lambda *inputs: run(*inputs), input_signature=signature, autograph=False)
 
     def network(*inputs: Any) -> Any:

@@ -1,7 +1,8 @@
-"""A model from its description, and its weights by name."""
+"""What works on any network: building it, its weights by name, freezing, and one forward pass of training."""
 
 import random
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,6 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.models import DropoutOptions
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.models.deepspeech1 import DeepSpeech1
-from deepspeech_tf.models.deepspeech2 import DeepSpeech2
-from deepspeech_tf.models.jasper import Jasper
-from deepspeech_tf.models.layers import Composite
-
-_NETWORKS: dict[str, Any] = {
-    "deepspeech1": DeepSpeech1,
-    "deepspeech2": DeepSpeech2,
-    "jasper": Jasper,
-    "quartznet": Jasper,
-}
 
 
 def build_model(
@@ -30,42 +20,68 @@ def build_model(
     seed: int = 0,
     precision: str = "float32",
 ) -> keras.Model:
-    """With all of `weights`, or else with fresh ones drawn from `seed`. They are float32 in any `precision`.
-
-    Every model maps (features [batch, frames, size], lengths, train_pass=None) to float32 logits
-    [spec.output_frames(frames), batch, classes], and its `layers` run from the bottom to the top.
-    """
+    """With all of `weights`, or else with fresh ones drawn from `seed`. They are float32 in any `precision`."""
     callers_state, callers_policy = random.getstate(), keras.config.dtype_policy()
     random.seed(seed)  # Keras's initialisers draw their seeds from it
     keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
     try:
-        model = _NETWORKS[spec.model.model](spec, dropout or DropoutOptions())
+        network = spec.family.build(spec.extractor.size, spec.alphabet.num_classes, dropout or DropoutOptions())
     finally:
         random.setstate(callers_state)
         keras.config.set_dtype_policy(callers_policy)
     if weights is not None:
-        load_weights(model, weights)
-    return model
+        load_weights(network, weights)
+    return network
 
 
-def named_weights(model: keras.Model, trainable_only: bool = False) -> dict[str, Any]:
-    """The model's `tf.Variable`s under the names that checkpoints use, such as "lstm/kernel"."""
-    owners: dict[str, Any] = {}
-    for layer in model.layers:
-        if isinstance(layer, Composite):
-            owners |= {f"{layer.name}/{name}": part for name, part in layer.parts.items()}
-        else:
-            owners[layer.name] = layer
-    return {
-        f"{prefix}/{weight.name}": weight.value
-        for prefix, owner in owners.items()
-        for weight in (owner.trainable_weights if trainable_only else owner.weights)
-    }
+def _by_name(weights: list[Any]) -> dict[str, Any]:
+    named = {re.sub(r"\._\w+", "", weight.path).replace(".", "/"): weight for weight in weights}
+    if len(named) < len(weights):
+        raise ValueError("Two weights of this network have one name, so a checkpoint would lose one.")
+    return named
 
 
-def count_parameters(model: keras.Model) -> int:
-    """Without batch norm's running averages, as papers count them."""
-    return sum(weight.shape.num_elements() for weight in named_weights(model, trainable_only=True).values())
+def named_weights(network: keras.Model, trainable_only: bool = False) -> dict[str, Any]:
+    """The `tf.Variable`s under the names that checkpoints use, such as "lstm/kernel", from the bottom layer up."""
+    weights = _by_name([weight for layer in network.layers for weight in layer.weights])
+    return {name: weight.value for name, weight in weights.items() if weight.trainable or not trainable_only}
+
+
+def layer_names(network: keras.Model) -> list[str]:
+    """The layers that --drop_source_layers and --freeze_source_layers count, from the bottom up."""
+    return list(dict.fromkeys(name.partition("/")[0] for name in named_weights(network)))
+
+
+def freeze(network: keras.Model, frozen: Collection[str]) -> None:
+    """Freeze these of `layer_names`, and unfreeze the others. It holds for what is traced afterwards."""
+    for layer in network.layers:
+        trainable = layer.name.partition(".")[0] not in frozen
+        if layer.trainable != trainable:
+            layer.trainable = trainable
+
+
+def training_pass(
+    network: keras.Model, features: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+    """Logits, their lengths, and the new values of the weights that the pass would change, such as moving averages.
+
+    No variable is changed, so the caller can combine several passes or discard one. Dropout depends on `seed`
+    (int64 [2]) alone, so a resumed run is exact.
+    """
+    weights = _by_name(network.weights)
+    known = {id(weight) for weight in weights.values()}
+    generators = [variable for variable in network.variables if id(variable) not in known]
+    seeds = tf.unstack(tf.random.split(seed, len(generators))) if generators else []
+    state = [(generator, tf.cast(seed, generator.dtype)) for generator, seed in zip(generators, seeds, strict=True)]
+    with keras.StatelessScope(state) as scope:
+        logits, lengths = network((features, lengths), training=True)
+    updates = {name: scope.get_current_value(weight) for name, weight in weights.items()}
+    return logits, lengths, {name: value for name, value in updates.items() if value is not None}
+
+
+def count_parameters(network: keras.Model) -> int:
+    """Of the weights that train, so without batch norm's moving averages, as papers count them."""
+    return sum(weight.shape.num_elements() for weight in named_weights(network, trainable_only=True).values())
 
 
 def weight_sizes(spec: ModelSpec, trainable_only: bool = False) -> dict[str, int]:
@@ -75,9 +91,9 @@ def weight_sizes(spec: ModelSpec, trainable_only: bool = False) -> dict[str, int
     return {name: weight.shape.num_elements() for name, weight in weights.items()}
 
 
-def load_weights(model: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
+def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
     """Set every weight. Nothing may be missing, left over or of another shape."""
-    variables = named_weights(model)
+    variables = named_weights(network)
     wanted = {name: tuple(variable.shape) for name, variable in variables.items()}
     found = {name: tuple(value.shape) for name, value in weights.items()}
     for name in sorted(wanted.keys() | found.keys()):

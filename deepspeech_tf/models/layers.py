@@ -1,108 +1,213 @@
-"""What the networks share: the state of a training pass, batch norm, and layers made of named parts."""
+"""The layers that Keras lacks, or runs slowly on a CPU. Each leaves padding out of its results and statistics."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.ops.convolution import Filter
+from deepspeech_tf.ops.convolution import Filter, convolve_2d
+from deepspeech_tf.ops.dropout import clipped_relu_with_dropout
 from deepspeech_tf.ops.normalization import Activation, Moments, normalize
+from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
 
-L = TypeVar("L", bound=keras.layers.Layer)
+Shape = tuple[Any, ...]
 
+NORM_MOMENTUM = 0.9  # of batch norm's moving averages
 
-class TrainPass:
-    """Given to a model, it turns on dropout and batch statistics. The pass itself changes no weight."""
-
-    def __init__(self, seed: tf.Tensor, frozen: Collection[str] = ()) -> None:
-        self.seed = seed  # int64 [2]. Dropout depends on nothing else, so a resumed run is exact.
-        self.statistics: list[tuple[Any, tf.Tensor]] = []  # each running average's variable, and this batch's value
-        self._frozen = frozen
-        self._seeds_given = 0
-
-    def next_seed(self) -> tf.Tensor:
-        self._seeds_given += 1
-        return self.seed + tf.constant([0, self._seeds_given << 40], tf.int64)
+serializable = keras.saving.register_keras_serializable("deepspeech_tf")
+serializable(FastLSTM)
+serializable(FastGRU)
 
 
-def pass_for(layer: keras.layers.Layer, train_pass: TrainPass | None) -> TrainPass | None:
-    """A frozen layer runs as it does in use, so that its running averages stay true."""
-    return None if train_pass is None or layer.name in train_pass._frozen else train_pass
+def inputs(feature_size: int) -> tuple[Any, Any]:
+    """Every network's inputs: features [batch, frames, feature_size] and lengths [batch]."""
+    features = keras.Input((None, feature_size), dtype="float32", name="features")
+    return features, keras.Input((), dtype="int32", name="lengths")
 
 
-def zero_padding(features: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """[batch, frames, size], with zeros past each clip's length."""
-    inside = tf.sequence_mask(lengths, tf.shape(features)[1])
-    return tf.where(tf.expand_dims(inside, 2), features, tf.zeros([], features.dtype))
+def strided(lengths: Any, stride: int) -> Any:
+    """The lengths after a layer that keeps every `stride`th frame, starting with the first."""
+    return (lengths + (stride - 1)) // stride
 
 
-class Composite(keras.layers.Layer):
-    """A layer whose weights lie in parts. A checkpoint names each "layer/part/weight"."""
+def zero_padded(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """x [batch, frames, size], with zeros past each clip's length."""
+    mask = tf.sequence_mask(lengths, tf.shape(x)[1])
+    return tf.where(tf.expand_dims(mask, 2), x, tf.zeros([], x.dtype))
 
-    def __init__(self, **kwargs: Any) -> None:
+
+@serializable
+class ZeroPadded(keras.layers.Layer):
+    def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        return zero_padded(x, lengths)
+
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape
+
+
+@serializable
+class ContextWindows(keras.layers.Layer):
+    """[batch, frames, size] -> time-major [frames, batch, (2 * context + 1) * size]: each frame with its neighbours."""
+
+    def __init__(self, context: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.parts: dict[str, keras.layers.Layer] = {}
+        self.context = context
 
-    def add(self, part: L) -> L:
-        self.parts[part.name] = part
-        return part
+    def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        time_major = tf.transpose(zero_padded(x, lengths), [1, 0, 2])
+        return self.stack(tf.pad(time_major, [[self.context] * 2, [0, 0], [0, 0]]))
 
-    def build(self, *_: Any) -> None:
-        """The parts know their sizes from the start."""
+    def stack(self, x: tf.Tensor) -> tf.Tensor:
+        """Of time-major frames whose first and last `context` serve only as neighbours."""
+        frames = tf.shape(x)[0] - 2 * self.context
+        return tf.concat([x[start : start + frames] for start in range(2 * self.context + 1)], axis=2)
+
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape[1], x_shape[0], (2 * self.context + 1) * x_shape[2]
 
 
-class Normalized(keras.layers.Layer):
-    """A layer that holds a batch norm, besides any weights of its own."""
+@serializable
+class ClippedReLU(keras.layers.Layer):
+    """min(max(x, 0), ceiling), then dropout."""
 
-    def __init__(self, channels: int, **kwargs: Any) -> None:
+    def __init__(self, ceiling: float, dropout_rate: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.gamma = self._vector("gamma", channels, "ones")
-        self.beta = self._vector("beta", channels, "zeros")
-        self.moving_mean = self._vector("moving_mean", channels, "zeros", trainable=False)
-        self.moving_variance = self._vector("moving_variance", channels, "ones", trainable=False)
-        self.built = True
+        self.ceiling, self.dropout_rate = ceiling, dropout_rate
+        self.seed_generator = keras.random.SeedGenerator() if dropout_rate else None
 
-    def _vector(self, name: str, size: int, initializer: str, trainable: bool = True) -> Any:
-        return self.add_weight(shape=(size,), initializer=initializer, name=name, trainable=trainable, autocast=False)
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if training and self.seed_generator is not None:
+            return clipped_relu_with_dropout(x, self.ceiling, self.dropout_rate, self.seed_generator.next())
+        return tf.minimum(tf.nn.relu(x), self.ceiling)
 
-    def add_kernel(self, name: str, *shape: int) -> Any:
-        return self.add_weight(shape=shape, initializer="glorot_uniform", name=name)
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape
 
-    def cast(self, weight: Any) -> tf.Tensor:
-        return tf.cast(weight.value, self.compute_dtype)
 
-    def normalize(
-        self,
-        x: tf.Tensor,
-        inside: tf.Tensor,
-        train_pass: TrainPass | None,
-        residual: tf.Tensor | None = None,
-        activation: Activation | None = None,
-        filters: Sequence[Filter] = (),
-    ) -> tf.Tensor:
-        """x [..., channels], and `inside` [...], which is false on padding."""
-        variables = (self.moving_mean.value, self.moving_variance.value)
-        stored = None if train_pass else Moments(*map(tf.convert_to_tensor, variables))
-        if train_pass and activation and activation.dropout_rate:
-            activation = activation._replace(seed=train_pass.next_seed())
+@serializable
+class BatchNorm(keras.layers.Layer):
+    """Batch norm over the frames within each clip's length. When frozen, it uses its moving averages."""
+
+    def __init__(self, time_major: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.time_major = time_major
+
+    def build(self, x_shape: Shape) -> None:
+        def vector(name: str, initializer: str, trainable: bool) -> Any:
+            shape = self.compute_output_shape(x_shape)[-1:]
+            return self.add_weight(shape, initializer, name=name, trainable=trainable, autocast=False)
+
+        self.gamma, self.beta = vector("gamma", "ones", True), vector("beta", "zeros", True)
+        self.moving_mean = vector("moving_mean", "zeros", False)
+        self.moving_variance = vector("moving_variance", "ones", False)
+
+    def call(self, x: tf.Tensor, lengths: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if self.time_major:
+            return self.normalize(x, tf.transpose(tf.sequence_mask(lengths, tf.shape(x)[0])), training)
+        return self.normalize(x, tf.sequence_mask(lengths, tf.shape(x)[1]), training)
+
+    def normalize(self, x: tf.Tensor, mask: tf.Tensor, training: bool, **fused: Any) -> tf.Tensor:
+        """`fused` is what `ops.normalization.normalize` does before and after, in the same kernel."""
+        averages = self.moving_mean, self.moving_variance
+        measures = training and self.trainable
+        stored = None if measures else Moments(*map(tf.convert_to_tensor, averages))
         gamma, beta = tf.convert_to_tensor(self.gamma), tf.convert_to_tensor(self.beta)
-        y, moments = normalize(x, inside, gamma, beta, stored, residual, activation, filters)
-        if train_pass:
-            train_pass.statistics += zip(variables, moments, strict=True)
+        y, moments = normalize(x, mask, gamma, beta, stored, **fused)
+        if measures:
+            for average, value in zip(averages, moments, strict=True):
+                average.assign(NORM_MOMENTUM * average + (1 - NORM_MOMENTUM) * value)
         return y
 
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape
 
-class Output(keras.layers.Layer):
-    """[..., inputs] -> logits [..., classes], in float32 whatever the other layers compute in."""
 
-    def __init__(self, inputs: int, classes: int, use_bias: bool = True, **kwargs: Any) -> None:
-        super().__init__(dtype="float32", **kwargs)
-        self.kernel = self.add_weight(shape=(inputs, classes), initializer="glorot_uniform", name="kernel")
-        self.bias: Any = self.add_weight(shape=(classes,), initializer="zeros", name="bias") if use_bias else None
-        self.built = True
+@serializable
+class Conv1DNorm(BatchNorm):
+    """[batch, frames, inputs] -> [batch, frames / stride, channels]: convolution, batch norm, residual, ReLU, dropout.
 
-    def call(self, x: tf.Tensor) -> tf.Tensor:
-        inputs, classes = self.kernel.shape
-        rows = tf.matmul(tf.reshape(x, [-1, inputs]), self.kernel)
-        if self.bias is not None:
-            rows = tf.nn.bias_add(rows, self.bias)
-        return tf.reshape(rows, [tf.shape(x)[0], tf.shape(x)[1], classes])
+    The input must be zero past each clip's end, and `lengths` are those of the output. A separable convolution is a
+    depthwise one and then a pointwise one. There is no bias, which the batch norm would cancel.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        size: int,
+        stride: int = 1,
+        dilation: int = 1,
+        separable: bool = False,
+        relu: bool = False,
+        dropout_rate: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.channels, self.size, self.stride, self.dilation = channels, size, stride, dilation
+        self.separable, self.relu, self.dropout_rate = separable and size > 1, relu, dropout_rate
+        self.seed_generator = keras.random.SeedGenerator() if dropout_rate else None
+
+    def build(self, x_shape: Shape) -> None:
+        super().build(x_shape)
+        size, inputs = self.size, x_shape[-1]
+        self.depthwise_kernel = self.add_weight((size, inputs), name="depthwise_kernel") if self.separable else None
+        self.kernel = self.add_weight((1 if self.separable else size, inputs, self.channels), name="kernel")
+
+    def call(
+        self, x: tf.Tensor, lengths: tf.Tensor, residual: tf.Tensor | None = None, training: bool = False
+    ) -> tf.Tensor:
+        kernel = tf.convert_to_tensor(self.kernel)
+        if self.separable:
+            filters = [Filter(tf.convert_to_tensor(self.depthwise_kernel), self.stride, self.dilation), Filter(kernel)]
+        else:
+            filters = [Filter(kernel, self.stride, self.dilation)]
+        seed = self.seed_generator.next() if self.seed_generator is not None and training and self.trainable else None
+        activation = Activation(math.inf, self.dropout_rate, seed) if self.relu else None
+        mask = tf.sequence_mask(lengths, strided(tf.shape(x)[1], self.stride))
+        return self.normalize(x, mask, training, filters=filters, residual=residual, activation=activation)
+
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape[0], None, self.channels
+
+
+@serializable
+class Conv2DNorm(BatchNorm):
+    """`Conv1DNorm` over time and frequency, [batch, frames, bands, inputs], with a clipped ReLU."""
+
+    def __init__(
+        self, channels: int, size: Sequence[int], strides: Sequence[int], ceiling: float, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.channels, self.size, self.strides, self.ceiling = channels, tuple(size), (strides[0], strides[1]), ceiling
+
+    def build(self, x_shape: Shape) -> None:
+        super().build(x_shape)
+        self.kernel = self.add_weight((*self.size, x_shape[-1], self.channels), name="kernel")
+
+    def call(self, x: tf.Tensor, lengths: tf.Tensor, training: bool = False) -> tf.Tensor:
+        x = convolve_2d(x, tf.convert_to_tensor(self.kernel), self.strides)
+        mask = tf.broadcast_to(tf.expand_dims(tf.sequence_mask(lengths, tf.shape(x)[1]), 2), tf.shape(x)[:3])
+        return self.normalize(x, mask, training, activation=Activation(self.ceiling))
+
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape[0], None, strided(x_shape[2], self.strides[1]), self.channels
+
+
+@serializable
+class Lookahead(keras.layers.Layer):
+    """Time-major [frames, batch, width] -> the same: each channel's weighted sum of the next frames, and a ReLU."""
+
+    def __init__(self, frames: int, ceiling: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.frames, self.ceiling = frames, ceiling
+
+    def build(self, x_shape: Shape) -> None:
+        initializer = keras.initializers.RandomUniform(-(self.frames**-0.5), self.frames**-0.5)
+        self.kernel = self.add_weight((self.frames, x_shape[-1]), initializer, name="kernel")
+
+    def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        centred = tf.pad(self.kernel, [[self.frames - 1, 0], [0, 0]])
+        y = Filter(centred)(zero_padded(tf.transpose(x, [1, 0, 2]), lengths))
+        return tf.transpose(tf.minimum(tf.nn.relu(y), self.ceiling), [1, 0, 2])
+
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape

@@ -12,7 +12,7 @@ from deepspeech_tf.ops.cpu import simd
 from deepspeech_tf.ops.cpu.simd import LANES, if_less, load, store
 
 _LEVELS = 2**16
-_TASK_ROWS = 64
+_TASK_VALUES = 2**15
 _VALUES_PER_THREAD = 200_000
 
 
@@ -66,63 +66,52 @@ def dropout_factors(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
 
 
 @simd.compiled
-def _activate(
-    tasks: np.ndarray, x: np.ndarray, bias: np.ndarray, levels: np.ndarray, y: np.ndarray, settings: tuple[float, ...]
-) -> None:
+def _activate(tasks: np.ndarray, x: np.ndarray, levels: np.ndarray, y: np.ndarray, settings: tuple[float, ...]) -> None:
     clip, lowest, factor = settings
     while True:
-        start = simd.take(tasks) * _TASK_ROWS
+        start = simd.take(tasks) * _TASK_VALUES
         if start >= len(x):
             return
-        for row in range(start, min(start + _TASK_ROWS, len(x))):
-            for at in range(0, len(bias), LANES):
-                value = simd.minimum(simd.maximum(load(x, (row, at)) + load(bias, (at,)), 0.0), clip)
-                store(y, (row, at), value * if_less(load(levels, (row, at)), lowest, 0.0, factor))
+        for at in range(start, min(start + _TASK_VALUES, len(x)), LANES):
+            value = simd.minimum(simd.maximum(load(x, (at,)), 0.0), clip)
+            store(y, (at,), value * if_less(load(levels, (at,)), lowest, 0.0, factor))
 
 
 @simd.compiled
-def _pass_back(
-    tasks: np.ndarray, y: np.ndarray, dy: np.ndarray, dx: np.ndarray, sums: np.ndarray, ceiling: float, factor: float
-) -> None:
+def _pass_back(tasks: np.ndarray, y: np.ndarray, dy: np.ndarray, dx: np.ndarray, ceiling: float, factor: float) -> None:
     while True:
-        task = simd.take(tasks)
-        if task >= len(sums):
+        start = simd.take(tasks) * _TASK_VALUES
+        if start >= len(y):
             return
-        for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, len(y))):
-            for at in range(0, y.shape[1], LANES):
-                value = load(y, (row, at))
-                passed = if_less(0.0, simd.minimum(value, ceiling - value), load(dy, (row, at)) * factor, 0.0)
-                store(dx, (row, at), passed)
-                store(sums, (task, at), load(sums, (task, at)) + passed)
+        for at in range(start, min(start + _TASK_VALUES, len(y)), LANES):
+            value = load(y, (at,))
+            store(dx, (at,), if_less(0.0, simd.minimum(value, ceiling - value), load(dy, (at,)) * factor, 0.0))
 
 
-def _in_one_pass(x: tf.Tensor, bias: tf.Tensor, clip: float, rate: float, seed: tf.Tensor) -> tuple[tf.Tensor, Any]:
+def _in_one_pass(x: tf.Tensor, clip: float, rate: float, seed: tf.Tensor) -> tuple[tf.Tensor, Any]:
     factor = np.float32(scale(rate))
     ceiling = float((np.float32(clip) * factor).astype(x.dtype.as_numpy_dtype))
 
-    def forward(x: np.ndarray, bias: np.ndarray, key: np.ndarray, counter: np.ndarray) -> list[np.ndarray]:
-        levels = drawn_levels(x.shape, key, counter)
+    def forward(x: np.ndarray, key: np.ndarray, counter: np.ndarray) -> list[np.ndarray]:
+        levels = drawn_levels([x.size], key, counter)
         y, settings = native.empty(x.shape, x.dtype), (float(clip), float(threshold(rate)), float(factor))
-        native.parallel(_activate, x, bias, levels, y, settings, most_threads=x.size // _VALUES_PER_THREAD)
+        native.parallel(_activate, x.ravel(), levels, y.ravel(), settings, most_threads=x.size // _VALUES_PER_THREAD)
         return [y]
 
     def backward(y: np.ndarray, dy: np.ndarray) -> list[np.ndarray]:
-        dx, sums = native.empty(y.shape, y.dtype), np.zeros((-(-len(y) // _TASK_ROWS), y.shape[1]), np.float32)
-        native.parallel(_pass_back, y, dy, dx, sums, ceiling, factor, most_threads=y.size // _VALUES_PER_THREAD)
-        return [dx, sums.sum(axis=0)]
+        dx, threads = native.empty(y.shape, y.dtype), y.size // _VALUES_PER_THREAD
+        native.parallel(_pass_back, y.ravel(), dy.ravel(), dx.ravel(), ceiling, factor, most_threads=threads)
+        return [dx]
 
-    specs = [tf.TensorSpec.from_tensor(x), tf.TensorSpec.from_tensor(bias)]
-    [y] = native.call(forward, [x, bias, *tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)], specs[:1])
-    return y, lambda dy: native.call(backward, [y, dy], specs)
+    spec = tf.TensorSpec.from_tensor(x)
+    [y] = native.call(forward, [x, *tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)], [spec])
+    return y, lambda dy: native.call(backward, [y, dy], [spec])[0]
 
 
-def clipped_relu_with_dropout(x: tf.Tensor, bias: tf.Tensor, clip: float, rate: float, seed: tf.Tensor) -> tf.Tensor:
-    """Of x [rows, units] plus a float32 bias.
-
-    Autodiff would keep four tensors for this. The output alone tells where the gradient passes.
-    """
+def clipped_relu_with_dropout(x: tf.Tensor, clip: float, rate: float, seed: tf.Tensor) -> tf.Tensor:
+    """Autodiff would keep four tensors for this. The output alone tells where the gradient passes."""
     if native.usable() and x.dtype != tf.float16:
-        return tf.custom_gradient(lambda x, bias: _in_one_pass(x, bias, clip, rate, seed))(x, bias)
+        return tf.custom_gradient(lambda x: _in_one_pass(x, clip, rate, seed))(x)
 
     @tf.custom_gradient
     def activate(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
@@ -131,9 +120,9 @@ def clipped_relu_with_dropout(x: tf.Tensor, bias: tf.Tensor, clip: float, rate: 
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
             with tf.control_dependencies([dy]):  # or it would be computed early, and kept
-                inside = tf.minimum(y, ceiling - y)
-            return tf.raw_ops.ReluGrad(gradients=dy, features=inside) * scale(rate)
+                unclipped = tf.minimum(y, ceiling - y)
+            return tf.raw_ops.ReluGrad(gradients=dy, features=unclipped) * scale(rate)
 
         return y, gradient
 
-    return activate(tf.nn.bias_add(x, tf.cast(bias, x.dtype)))
+    return activate(x)

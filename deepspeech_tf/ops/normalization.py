@@ -57,9 +57,9 @@ def _plain(
     x: tf.Tensor, mask: tf.Tensor, weights: list[tf.Tensor], stored: Moments | None, activation: Activation | None
 ) -> tuple[tf.Tensor, Moments]:
     """Autodiff would keep several float32 copies. This keeps x, and the result, which the next layer keeps anyway."""
-    axes, inside = list(range(x.shape.rank - 1)), tf.expand_dims(tf.cast(mask, x.dtype), -1)
-    weighting = tf.cast(inside, tf.float32)
-    share = weighting / tf.maximum(tf.reduce_sum(weighting), 1.0)
+    axes, valid = list(range(x.shape.rank - 1)), tf.expand_dims(tf.cast(mask, x.dtype), -1)
+    weighting = tf.cast(valid, tf.float32)
+    row_weight = weighting / tf.maximum(tf.reduce_sum(weighting), 1.0)
     ceiling, rate, seed = activation or Activation()
     moments: list[tf.Tensor] = []
 
@@ -71,8 +71,8 @@ def _plain(
         if stored:
             mean, variance = stored
         else:
-            mean = tf.reduce_sum(wide * share, axes)
-            variance = tf.reduce_sum(tf.math.squared_difference(wide, mean) * share, axes)
+            mean = tf.reduce_sum(wide * row_weight, axes)
+            variance = tf.reduce_sum(tf.math.squared_difference(wide, mean) * row_weight, axes)
         moments.extend((mean, variance))
         inverse = tf.math.rsqrt(variance + EPSILON)
         scale = gamma * inverse
@@ -91,13 +91,13 @@ def _plain(
                 gate = (
                     y if ceiling == math.inf else tf.minimum(y, tf.constant(ceiling, y.dtype) * dropout.scale(rate) - y)
                 )
-            passed = tf.raw_ops.ReluGrad(gradients=dy, features=gate) if activation else dy * inside
+            passed = tf.raw_ops.ReluGrad(gradients=dy, features=gate) if activation else dy * valid
             if rate:
                 passed *= dropout.scale(rate)
             dx = tf.cast(passed, tf.float32)
             d_gamma, d_beta = tf.reduce_sum(dx * centred, axes) * inverse, tf.reduce_sum(dx, axes)
             if not stored:
-                dx -= (centred * (d_gamma * inverse) + d_beta) * share
+                dx -= (centred * (d_gamma * inverse) + d_beta) * row_weight
             return [tf.cast(dx * scale, x.dtype), d_gamma, d_beta, *[passed] * len(residual)]
 
         return y, gradient

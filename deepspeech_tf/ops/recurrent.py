@@ -1,11 +1,10 @@
 """LSTM and GRU layers with one set of weights each: cuDNN on a GPU, and a tuned kernel on a CPU.
 
 The tuned kernel has a twin of standard ops, for graphs that leave the process. In both, only the recurrent product
-stays inside the loop over frames. The input product comes before the loop, and each weight's gradient after the
-backward loop, as one large product each.
+stays inside the loop over frames: the input product is one large product before it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
@@ -18,15 +17,6 @@ State = Sequence[tf.Tensor]  # h, and for an LSTM c, each [batch, units]
 
 def _rows(tensor: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tensor, [-1, tensor.shape[-1]])
-
-
-def _scan(step: Callable[..., State], frames: tf.Tensor, start: State, reverse: bool = False) -> State:
-    """`tf.scan`, whose loop must be told that every step's shapes are those of `start`."""
-
-    def shaped(before: State, frame: tf.Tensor) -> State:
-        return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(step(before, frame), start, strict=True))
-
-    return tf.scan(shaped, frames, tuple(start), reverse=reverse)
 
 
 @tf.custom_gradient
@@ -52,17 +42,21 @@ def _compiled(projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, first: t
 
 
 class _Recurrent(keras.layers.Layer):
-    """Time-major. `use_cudnn` None means: if TensorFlow has a GPU when the layer is traced."""
+    """Time-major. With `reverse` it reads each clip from its end to its start.
+
+    `use_cudnn` None means: if TensorFlow has a GPU when the layer is traced.
+    """
 
     MODE: str  # cuDNN's name for it
     CUDNN_GATES: tuple[int, ...]  # where Keras keeps each of cuDNN's gates
     STATES: int
     BIAS_ROWS: tuple[int, ...]
 
-    def __init__(self, units: int, use_cudnn: bool | None = None, **kwargs: Any) -> None:
+    def __init__(self, units: int, use_cudnn: bool | None = None, reverse: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = units
         self.use_cudnn = use_cudnn
+        self.reverse = reverse
 
     def build(self, inputs_shape: tuple[int | None, ...]) -> None:
         def weight(name: str, rows: tuple[int | None, ...], initializer: str) -> Any:
@@ -78,30 +72,37 @@ class _Recurrent(keras.layers.Layer):
         raise NotImplementedError
 
     def call(
-        self, inputs: tf.Tensor, lengths: tf.Tensor | None = None, state: State | None = None, unroll: bool = False
+        self, inputs: tf.Tensor, lengths: tf.Tensor | None = None, state: State | None = None
     ) -> tuple[tf.Tensor, ...]:
         """inputs [frames, batch, size] -> outputs [frames, batch, units], and the last h (and an LSTM's c).
 
         Outputs past a clip's length are arbitrary, and so is the last state of a padded clip.
-        `unroll` gives plain ops with no loop, for export; the number of frames must be fixed.
         """
+
+        def in_reading_order(x: tf.Tensor) -> tf.Tensor:  # within each clip's length, so that padding stays last
+            return tf.reverse_sequence(x, lengths, seq_axis=0, batch_axis=1) if self.reverse else x
+
+        inputs = in_reading_order(inputs)
         if state is None:
             state = [tf.zeros([tf.shape(inputs)[1], self.units], inputs.dtype)] * self.STATES
-        if unroll:
-            results = self._unrolled(inputs, state)
-        elif native.has_gpu() if self.use_cudnn is None else self.use_cudnn:
-            results = self._never_empty(self._cudnn, inputs, lengths, state)
-        elif not native.usable():
-            results = self._never_empty(self._looped, inputs, lengths, state)
-        else:
+        if native.has_gpu() if self.use_cudnn is None else self.use_cudnn:
+            results = self._cudnn_or_empty(inputs, lengths, state)
+        elif native.usable():
             results = self._tuned(inputs, state)
-        return tuple(tf.cast(result, inputs.dtype) for result in results)
+        else:
+            results = self._looped(inputs, state)
+        outputs, *last = (tf.cast(result, inputs.dtype) for result in results)
+        return in_reading_order(outputs), *last
 
-    def _never_empty(self, run: Callable[..., State], inputs: tf.Tensor, lengths: Any, state: State) -> State:
-        """cuDNN and `tf.scan` refuse an empty batch or clip. Padding by nothing costs nothing."""
+    def compute_output_shape(self, inputs_shape: tuple[int | None, ...]) -> tuple[Any, ...]:
+        frames, batch, _ = inputs_shape
+        return (frames, batch, self.units), *[(batch, self.units)] * self.STATES
+
+    def _cudnn_or_empty(self, inputs: tf.Tensor, lengths: Any, state: State) -> State:
+        """cuDNN refuses an empty batch or clip. Padding by nothing costs nothing."""
         frames, batch = tf.shape(inputs)[0], tf.shape(inputs)[1]
         more_frames, more_rows = [0, tf.maximum(1 - frames, 0)], [0, tf.maximum(1 - batch, 0)]
-        outputs, *last = run(
+        outputs, *last = self._cudnn(
             tf.ensure_shape(tf.pad(inputs, [more_frames, more_rows, [0, 0]]), [None, None, self.kernel.shape[0]]),
             tf.maximum(tf.pad(tf.fill([batch], frames) if lengths is None else lengths, [more_rows]), 1),
             [tf.ensure_shape(tf.pad(each, [more_rows, [0, 0]]), [None, self.units]) for each in state],
@@ -136,14 +137,6 @@ class _Recurrent(keras.layers.Layer):
         )
         return outputs, *(each[0] for each in last[: self.STATES])
 
-    def _unrolled(self, inputs: tf.Tensor, state: State) -> State:
-        kernel, bias = tf.convert_to_tensor(self.recurrent_kernel), tf.convert_to_tensor(self.bias)
-        outputs, state = [], [tf.cast(each, tf.float32) for each in state]
-        for frame in tf.unstack(tf.cast(self._projected(inputs), tf.float32), inputs.shape[0]):
-            state = self.cell(frame, tf.matmul(state[0], kernel), bias, state)
-            outputs.append(state[0])
-        return tf.stack(outputs), *state
-
     def _tuned(self, inputs: tf.Tensor, state: State) -> State:
         # The processor multiplies bfloat16 in pairs, if at all.
         paired = inputs.dtype == tf.bfloat16 and simd.MULTIPLIES_BFLOAT16 and self.units % 2 == 0
@@ -154,41 +147,19 @@ class _Recurrent(keras.layers.Layer):
             tf.cast(tf.stack(state), tf.float32),
         )
 
-    def _looped(self, inputs: tf.Tensor, lengths: tf.Tensor, state: State) -> State:
-        operands = self._projected(inputs), self.recurrent_kernel, self.bias, *state
-        return tf.custom_gradient(self._scanned)(*(tf.cast(tf.convert_to_tensor(x), tf.float32) for x in operands))
+    def _looped(self, inputs: tf.Tensor, state: State) -> State:
+        kernel, bias = tf.convert_to_tensor(self.recurrent_kernel), tf.convert_to_tensor(self.bias)
+        projected = tf.cast(self._projected(inputs), tf.float32)
+        frames, state_shape = tf.shape(inputs)[0], [inputs.shape[1], self.units]
 
-    def _scanned(
-        self, projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *first: tf.Tensor
-    ) -> tuple[State, Callable[..., Any]]:
-        """Standard ops, and their gradient. Autodiff would form the kernel's gradient anew at every frame."""
-        frames = tf.shape(projected)[0]
-        no_gates = tf.zeros_like(projected[0])
+        def step(frame: tf.Tensor, outputs: tf.TensorArray, *state: tf.Tensor) -> tuple[Any, ...]:
+            new = self.cell(tf.gather(projected, frame), tf.matmul(state[0], kernel), bias, state)
+            return frame + 1, outputs.write(frame, new[0]), *(tf.ensure_shape(each, state_shape) for each in new)
 
-        def forward(before: State, frame: tf.Tensor) -> State:
-            recurrent = tf.matmul(before[1], kernel)
-            return recurrent, *self.cell(frame, recurrent, bias, before[1:])
-
-        recurrents, *states = _scan(forward, projected, (no_gates, *first))
-        previous = [tf.concat([start[None], later[:-1]], axis=0) for start, later in zip(first, states, strict=True)]
-
-        def gradient(d_outputs: tf.Tensor, *d_last: tf.Tensor) -> State:
-            def backward(after: State, t: tf.Tensor) -> State:
-                sources = projected[t], recurrents[t], bias, [each[t] for each in previous]
-                with tf.GradientTape() as tape:
-                    tape.watch(sources)
-                    state = list(self.cell(*sources))
-                d_frame, d_recurrent, d_bias, (d_h, *d_c) = tape.gradient(
-                    state, sources, [after[3] + d_outputs[t], *after[4:]], tf.UnconnectedGradients.ZERO
-                )
-                return d_frame, d_recurrent, d_bias, d_h + tf.matmul(d_recurrent, kernel, transpose_b=True), *d_c
-
-            end = no_gates, no_gates, tf.zeros_like(bias), *(tf.ensure_shape(each, first[0].shape) for each in d_last)
-            d_projected, d_recurrents, d_biases, *d_states = _scan(backward, tf.range(frames), end, reverse=True)
-            d_kernel = tf.matmul(_rows(previous[0]), _rows(d_recurrents), transpose_a=True)
-            return d_projected, d_kernel, tf.reduce_sum(d_biases, axis=0), *(each[0] for each in d_states)
-
-        return (states[0], *(each[-1] for each in states)), gradient
+        first = [tf.ensure_shape(tf.cast(each, tf.float32), state_shape) for each in state]
+        start = (0, tf.TensorArray(tf.float32, frames, element_shape=state_shape), *first)
+        _, outputs, *last = tf.while_loop(lambda frame, *_: frame < frames, step, start)
+        return outputs.stack(), *last
 
 
 class FastLSTM(_Recurrent):

@@ -7,8 +7,7 @@ from typing import Any
 from deepspeech_tf.backend import tf
 from deepspeech_tf.data.pipeline import Batch, batch_spec
 from deepspeech_tf.devices.runtime import on_replicas
-from deepspeech_tf.models.layers import TrainPass
-from deepspeech_tf.training.step import Pass, TrainStep
+from deepspeech_tf.training.step import Pass, TrainPass, TrainStep
 
 
 def seconds_taken(function: Callable[[], Any]) -> float:

@@ -20,7 +20,7 @@ from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.models.build import build_model, count_parameters, load_weights, named_weights
+from deepspeech_tf.models.build import build_model, count_parameters, layer_names, load_weights, named_weights
 from deepspeech_tf.training.feed import Layout
 from deepspeech_tf.training.fit import Settle, fit_layout, typed_layout
 from deepspeech_tf.training.origin import Origin
@@ -76,7 +76,7 @@ def _frozen_layers(model: keras.Model, config: Config, progress: Progress) -> tu
     options = config.transfer
     if options.freeze_epochs and progress.epoch >= progress.frozen_since + options.freeze_epochs:
         return ()
-    return tuple(layer.name for layer in model.layers[: options.freeze_source_layers])
+    return tuple(layer_names(model)[: options.freeze_source_layers])
 
 
 def usable_clips(
@@ -141,10 +141,10 @@ def _with_epochs(config: Config, clips: ClipSet) -> Config:
 
 def _transfer(model: keras.Model, config: Config, origin: Origin) -> tuple[str, ...]:
     """Copy in the source's layers, if there is one. Returns the names of the frozen layers."""
-    options, progress, layers = config.transfer, origin.progress, len(model.layers)
+    options, progress, layers = config.transfer, origin.progress, len(layer_names(model))
     for name in ("drop_source_layers", "freeze_source_layers"):
         if getattr(options, name) >= layers:
-            names = ", ".join(layer.name for layer in model.layers)
+            names = ", ".join(layer_names(model))
             raise UserError(f"--{name} must be at most {layers - 1}: this network has {layers} layers ({names}).")
     freezing = [options.freeze_source_layers, options.freeze_epochs]
     if freezing != progress.freezing:

@@ -8,14 +8,16 @@ from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.pipeline import Batch, batch_spec
 from deepspeech_tf.devices.runtime import on_replicas
-from deepspeech_tf.models.build import named_weights
-from deepspeech_tf.models.layers import TrainPass
+from deepspeech_tf.models.build import freeze, named_weights, training_pass
 from deepspeech_tf.ops.ctc import ctc_loss
 from deepspeech_tf.training.loss_scale import LossScale
 from deepspeech_tf.training.optimizers import build_optimizer
 from deepspeech_tf.training.replica_clock import ReplicaClock
 
-_NORM_MOMENTUM = 0.9  # of batch norm's running averages
+
+class TrainPass(NamedTuple):
+    seed: tf.Tensor
+    updates: dict[str, tf.Tensor]
 
 
 class Share(NamedTuple):
@@ -56,8 +58,7 @@ class Means(NamedTuple):
 
 def move_averages(averages: Sequence[Any], statistics: Sequence[tf.Tensor], go: tf.Tensor) -> None:
     for average, value in zip(averages, statistics, strict=True):
-        moved = _NORM_MOMENTUM * average + (1 - _NORM_MOMENTUM) * value
-        tf.raw_ops.AssignVariableOp(resource=average.handle, value=tf.where(go, moved, average))
+        tf.raw_ops.AssignVariableOp(resource=average.handle, value=tf.where(go, value, average))
 
 
 class TrainStep:
@@ -68,6 +69,7 @@ class TrainStep:
     ) -> None:
         self.model, self.spec, self.strategy = model, spec, strategy
         self.frozen = tuple(frozen)
+        freeze(model, frozen)
         self._options, self._seed = config.optimizer, config.training.random_seed
         moving = {name: w for name, w in named_weights(model).items() if name.partition("/")[0] not in frozen}
         trainable = named_weights(model, trainable_only=True)
@@ -129,10 +131,12 @@ class TrainStep:
         """For pass `number` of an update, on this replica."""
         context = tf.distribute.get_replica_context()
         share = tf.cast(context.replica_id_in_sync_group, tf.int64) + number * context.num_replicas_in_sync
-        return TrainPass(tf.stack([self._seed + share * 2**32, step]), self.frozen)
+        return TrainPass(tf.stack([self._seed + share * 2**32, step]), {})
 
     def logits(self, batch: Batch, train_pass: TrainPass) -> tf.Tensor:
-        return self.model(batch.features, batch.lengths, train_pass=train_pass)
+        logits, _, updates = training_pass(self.model, batch.features, batch.lengths, train_pass.seed)
+        train_pass.updates.update(updates)
+        return tf.transpose(logits, [1, 0, 2])
 
     def losses(self, batch: Batch, train_pass: TrainPass) -> tf.Tensor:
         lengths = self.spec.output_frames(batch.lengths)
@@ -189,10 +193,9 @@ class TrainStep:
         losses, gradients = self.gradients(share.batch, train_pass, counts * self.loss_scale.factor)
         clips = counts * tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
         frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
-        measured = {id(variable): value for variable, value in train_pass.statistics}
         if self.times_replicas:
             losses = self.clock.timed(losses, gradients[0])
-        return losses, Sums(clips, frames, gradients, [measured[id(each)] * frames for each in self._averages])
+        return losses, Sums(clips, frames, gradients, [train_pass.updates[name] * frames for name in self.averages])
 
     def _update(self, sums: Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # Summed over the replicas first, so that the mean and the clipping see the whole batch.

@@ -8,12 +8,13 @@ from typing import Any
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.data.alphabet import Alphabet
-from deepspeech_tf.data.features import CONTEXT_FRAMES, NUM_COEFFICIENTS
+from deepspeech_tf.data.features import Mfcc
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.models.families.deepspeech1 import CONTEXT_FRAMES
 
 GRAPH_VERSION = 6  # DeepSpeech 0.7 to 0.9, and every Coqui STT
 WINDOW_FRAMES = 2 * CONTEXT_FRAMES + 1
-NUM_INPUTS = WINDOW_FRAMES * NUM_COEFFICIENTS
+NUM_INPUTS = WINDOW_FRAMES * Mfcc.COEFFICIENTS
 MAX_LABELS = 0xFFFF
 
 FEATURE_METADATA = {

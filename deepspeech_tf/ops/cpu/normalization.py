@@ -34,7 +34,7 @@ class _Settings(NamedTuple):
 
 
 @simd.compiled
-def _measure(tasks: Any, x: Any, inside: Any, sums: Any) -> None:
+def _measure(tasks: Any, x: Any, valid: Any, sums: Any) -> None:
     """Each chunk's mean, and its squared distances from that, which lose no digits to a large mean."""
     while True:
         chunk = simd.take(tasks)
@@ -43,15 +43,15 @@ def _measure(tasks: Any, x: Any, inside: Any, sums: Any) -> None:
         first, last = chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(x))
         count = 0
         for row in range(first, last):
-            count += inside[row]
+            count += valid[row]
         for c in range(0, x.shape[1], LANES):
             total = squares = simd.vector(0.0)
             for row in range(first, last):
-                if inside[row]:
+                if valid[row]:
                     total += load(x, (row, c))
             mean = total * (1 / max(count, 1))
             for row in range(first, last):
-                if inside[row]:
+                if valid[row]:
                     distance = load(x, (row, c)) - mean
                     squares += distance * distance
             store(sums, (0, chunk, c), mean)
@@ -59,16 +59,16 @@ def _measure(tasks: Any, x: Any, inside: Any, sums: Any) -> None:
 
 
 @simd.compiled
-def _combine(inside: Any, sums: Any, mean: Any, variance: Any) -> None:
+def _combine(valid: Any, sums: Any, mean: Any, variance: Any) -> None:
     for c in range(0, len(mean), LANES):
         rows, centre, squares = 0, simd.vector(0.0), simd.vector(0.0)
         for chunk in range(sums.shape[1]):
             count = 0
-            for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(inside))):
-                count += inside[row]
-            share, distance = count / max(rows + count, 1), load(sums, (0, chunk, c)) - centre
-            centre += distance * share
-            squares += load(sums, (1, chunk, c)) + distance * distance * (rows * share)
+            for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(valid))):
+                count += valid[row]
+            weight, distance = count / max(rows + count, 1), load(sums, (0, chunk, c)) - centre
+            centre += distance * weight
+            squares += load(sums, (1, chunk, c)) + distance * distance * (rows * weight)
             rows += count
         store(mean, (c,), centre)
         store(variance, (c,), squares * (1 / max(rows, 1)))
@@ -82,7 +82,7 @@ def _line(settings: _Settings, gamma: Any, beta: Any, mean: Any, variance: Any, 
 
 
 @simd.compiled
-def _apply(tasks: Any, x: Any, inside: Any, settings: _Settings, line: Any, residual: Any, levels: Any, y: Any) -> None:
+def _apply(tasks: Any, x: Any, valid: Any, settings: _Settings, line: Any, residual: Any, levels: Any, y: Any) -> None:
     while True:
         first = simd.take(tasks) * _CHUNK
         if first >= len(x):
@@ -90,7 +90,7 @@ def _apply(tasks: Any, x: Any, inside: Any, settings: _Settings, line: Any, resi
         for row in range(first, min(first + _CHUNK, len(x))):
             for c in range(0, x.shape[1], LANES):
                 value = simd.vector(0.0)
-                if inside[row]:
+                if valid[row]:
                     value = load(x, (row, c)) * load(line, (0, c)) + load(line, (1, c))
                     if settings.residual:
                         value += load(residual, (row, c))
@@ -110,13 +110,13 @@ def _passed(dy: Any, y: Any, at: tuple[int, int], settings: _Settings) -> Any:
 
 
 @simd.compiled
-def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, inside: Any, settings: _Settings, mean: Any, sums: Any) -> None:
+def _measure_back(tasks: Any, dy: Any, y: Any, x: Any, valid: Any, settings: _Settings, mean: Any, sums: Any) -> None:
     while True:
         chunk = simd.take(tasks)
         if chunk >= sums.shape[1]:
             return
         for row in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, len(x))):
-            if inside[row]:
+            if valid[row]:
                 for c in range(0, x.shape[1], LANES):
                     passed, centred = _passed(dy, y, (row, c), settings), load(x, (row, c)) - load(mean, (c,))
                     store(sums, (0, chunk, c), load(sums, (0, chunk, c)) + passed)
@@ -132,18 +132,18 @@ def _plane(settings: _Settings, rows: int, sums: Any, gamma: Any, mean: Any, var
             for chunk in range(sums.shape[1]):
                 total += load(sums, (kind, chunk, c))
             store(out, (4 - kind, c), total)
-    share = 0.0 if settings.stored_moments else -1 / max(rows, 1)
+    weight = 0.0 if settings.stored_moments else -1 / max(rows, 1)
     for c in range(len(gamma)):
         inverse = 1 / math.sqrt(variance[c] + settings.epsilon)
         out[3, c] *= inverse
         out[0, c] = gamma[c] * inverse
-        out[1, c] = share * out[0, c] * out[3, c] * inverse
-        out[2, c] = share * out[0, c] * out[4, c] - out[1, c] * mean[c]
+        out[1, c] = weight * out[0, c] * out[3, c] * inverse
+        out[2, c] = weight * out[0, c] * out[4, c] - out[1, c] * mean[c]
 
 
 @simd.compiled
 def _apply_back(
-    tasks: Any, dy: Any, y: Any, x: Any, inside: Any, settings: _Settings, plane: Any, dx: Any, d_sum: Any
+    tasks: Any, dy: Any, y: Any, x: Any, valid: Any, settings: _Settings, plane: Any, dx: Any, d_sum: Any
 ) -> None:
     while True:
         first = simd.take(tasks) * _CHUNK
@@ -152,7 +152,7 @@ def _apply_back(
         for row in range(first, min(first + _CHUNK, len(x))):
             for c in range(0, x.shape[1], LANES):
                 passed = value = simd.vector(0.0)
-                if inside[row]:
+                if valid[row]:
                     passed = _passed(dy, y, (row, c), settings)
                     value = passed * load(plane, (0, c)) + load(x, (row, c)) * load(plane, (1, c)) + load(plane, (2, c))
                 store(dx, (row, c), value)
@@ -174,14 +174,14 @@ def _chunk_sums(x: np.ndarray) -> np.ndarray:
 
 def _forward(settings: _Settings, x: Any, gamma: Any, beta: Any, *others: Any) -> list[np.ndarray]:
     y, (mask, key, counter, *moments) = native.empty(x.shape, x.dtype), others[settings.residual :]
-    x, inside, line = _rows(x), mask.reshape(-1), np.empty((2, len(gamma)), np.float32)
+    x, valid, line = _rows(x), mask.reshape(-1), np.empty((2, len(gamma)), np.float32)
     if not settings.stored_moments:
         sums, moments = _chunk_sums(x), [np.empty_like(gamma), np.empty_like(gamma)]
-        _run(_measure, x, inside, sums)
-        _combine(inside, sums, *moments)
+        _run(_measure, x, valid, sums)
+        _combine(valid, sums, *moments)
     _line(settings, gamma, beta, *moments, line)
     levels = dropout.drawn_levels(x.shape, key, counter) if settings.gain != 1 else np.empty((0, 0), np.int16)
-    _run(_apply, x, inside, settings, line, _rows(others[0]) if settings.residual else x, levels, _rows(y))
+    _run(_apply, x, valid, settings, line, _rows(others[0]) if settings.residual else x, levels, _rows(y))
     return [y] if settings.stored_moments else [y, *moments]
 
 
