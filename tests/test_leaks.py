@@ -11,7 +11,10 @@ import soundfile
 from corpora import TINY, demo_rows, events, make_csv, stored
 from deepspeech_tf import api
 from deepspeech_tf.checkpoints import runlog
+from deepspeech_tf.checkpoints.archive import write_checkpoint
+from deepspeech_tf.checkpoints.sources import spec_of
 from deepspeech_tf.cli.main import main
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.audio.reading import read_audio
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.csv import read_csv, write_csv
@@ -186,8 +189,13 @@ def test_evaluate_names_narrow_audio_and_sentences_that_the_scorer_has_seen(cli,
 
 
 def test_a_run_that_writes_nothing_says_so_with_the_cause(cli, first, tmp_path):
+    checkpoint = stored(first / "run")
+    model, blank_wins = checkpoint.model, {"layer_6/bias": np.eye(29, dtype=np.float32)[-1] * 50}
+    with (tmp_path / "mute.npz").open("wb") as file:
+        spec = spec_of(model, Config.of(), model.alphabet)
+        write_checkpoint(file, spec, model.weights | blank_wins, {}, checkpoint.progress)
     sets = ("--train_files", first / "train.csv", "--test_files", first / "new.csv")
-    result = cli("train", *sets, *FLAGS, "--epochs", 4, "--learning_rate", 0.02, "--checkpoint_dir", tmp_path)
+    result = cli("train", *sets, *FLAGS, "--load_checkpoint_dir", tmp_path / "mute.npz", "--checkpoint_dir", tmp_path)
     for text in (result.err, str(events(tmp_path, "test")[0]["notes"]), (tmp_path / "report.html").read_text()):
         assert ("is empty" in text, "too little training" in text) == (True, True)
 

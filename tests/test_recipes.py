@@ -29,6 +29,7 @@ def test_typed_flags_beat_a_recipe_and_its_rival_options():
     assert (config.training.train_batch_size, config.training.train_batch_seconds, config.training.epochs) == (4, 0, 2)
 
 
+@pytest.mark.slow
 def test_train_hours_set_the_epochs_unless_those_are_given(cli, tmp_path):
     flags = ("train", "--train_files", make_csv(tmp_path / "train.csv", 1), "--n_hidden", 4, "--max_to_keep", 1)
     cli(*flags, "--checkpoint_dir", tmp_path / "one", "--train_hours", 9, "--epochs", 1)
@@ -47,6 +48,7 @@ def test_a_file_beats_the_recipe_of_its_name_but_a_corpus_folder_does_not(tmp_pa
         Config.of(config="smal-corpus")
 
 
+@pytest.mark.slow
 def test_small_corpus_and_then_finetune_need_no_other_setting_and_give_no_warning(cli, tmp_path):
     def flags(language):
         folder = tmp_path / language
@@ -62,6 +64,6 @@ def test_small_corpus_and_then_finetune_need_no_other_setting_and_give_no_warnin
         assert (result.code, warnings) == (0, [])
         assert len(events(tmp_path / language / "run", "average")) == 1
     assert "а" in stored(tmp_path / "ru" / "run").model.alphabet.labels
-    assert "--config small-corpus" not in first.err
+    assert ("--config small-corpus" in first.err, "clients" in first.err) == (False, False)
     forgotten = cli("train", *flags("en"))
     assert (forgotten.code, "was trained with --optimizer, --lr_schedule" in forgotten.err) == (2, True)

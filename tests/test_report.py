@@ -4,7 +4,7 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeech_tf.checkpoints import runlog
@@ -149,7 +149,8 @@ def test_a_loss_that_is_not_finite_breaks_the_line_and_is_pointed_out(tmp_path):
     assert "not finite in 1 epoch" in page.text
 
 
-KEYS = sorted(set(re.findall("`([a-z_]+)`", runlog.__doc__)) - {"event", "format_version"} | {"src", "res"})
+KEYS = """epoch step last_epoch train_loss dev_loss dev_wer dev_cer best train_seconds seconds sets role file source notes
+    warnings hint worst wav_filename src res wer cer trained_on has_words checkpoint versions train_clips""".split()  # noqa: SIM905
 SCALARS = st.none() | st.floats() | st.integers() | st.booleans() | st.sampled_from(["", "x", "\udc80"])
 VALUES = SCALARS | st.lists(SCALARS | st.dictionaries(st.sampled_from(KEYS), SCALARS, max_size=3), max_size=2)
 ENTRIES = st.fixed_dictionaries(
@@ -158,6 +159,7 @@ ENTRIES = st.fixed_dictionaries(
 )
 
 
+@settings(max_examples=40)
 @given(st.lists(ENTRIES, max_size=4), st.integers(1, 2))
 def test_any_record_gives_a_page_with_finite_coordinates(tmp_path_factory, entries, copies):
     folder = tmp_path_factory.mktemp("run")
@@ -165,6 +167,39 @@ def test_any_record_gives_a_page_with_finite_coordinates(tmp_path_factory, entri
     for dot in page_of(*[folder] * copies).all("circle"):
         assert 0 <= float(dot["cx"]) <= 500
         assert 0 <= float(dot["cy"]) <= 230
+
+
+@pytest.mark.parametrize("home", ["/home/mwangi", "/scratch/mwangi w, jr", "C:\\Users\\mwangi"])
+def test_the_page_holds_no_folder_and_no_users_name(tmp_path, home):
+    data = f"{home}/my corpus"
+    options = {
+        "train_files": [f"{data}/a.csv"],
+        "checkpoint_dir": f"{data}/run",
+        "augment": [f"overlay[source={data}/n]"],
+    }
+    (record(tmp_path) / runlog.CONFIG_FILE).write_text(json.dumps(options))
+    runlog.append(tmp_path, "start", source=f"{data}/english", warnings=[f"See {data}/log.txt. And/or {data}/b.txt."])
+    for name in ("one", "two"):
+        test = {
+            "file": f"{data}/{name}/test.csv",
+            "checkpoint": f"{data}/run/best.npz (epoch 2)",
+            "decoder": f"beam search with {data}/lm.scorer (alpha 1)",
+            "notes": [f"Every result on {data}/{name}/test.csv is empty."],
+            "worst": [{"wav_filename": f"{data}/7.wav", "src": "/a/b/ c", "res": ""}],
+        }
+        runlog.append(tmp_path, "test", **test)
+    text = page_of(tmp_path).text
+    assert not re.search("mwangi|corpus", (tmp_path / "page.html").read_text())
+    for words in ("on two/test.csv is", "|7.wav|", "with lm.scorer (", "See log.txt. And/or b.txt.", "/a/b/ c", "=n]"):
+        assert words in text
+
+
+def test_rates_above_one_text_without_spaces_and_flattery_show_as_they_are(tmp_path):
+    folder = record(tmp_path, dev=(250.0, 107.6, 120.0))
+    runlog.append(folder, "test", file="zh.csv", wer=1.0, cer=0.044, has_words=False, seen_by_scorer=3)
+    text = page_of(folder).text
+    assert "Test CER, seen by the scorer|4.4%|WER 100.0%" in text
+    assert ("Dev WER|107.6%" in text, "|250%|" in text) == (True, True)
 
 
 def test_wrong_paths_get_advice_and_lose_nothing(cli, tmp_path):

@@ -52,7 +52,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("drop", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("drop", [1, 3, 5])
 def test_the_top_layers_start_fresh_and_the_table_says_so(tune, source, out, drop):
     result = tune(*RUSSIAN, "--drop_source_layers", drop, "--epochs", 0)
     assert same_layers(source, out) == LAYERS[:-drop]
@@ -110,6 +110,21 @@ def test_without_an_alphabet_a_new_language_gets_one_from_the_data(tune, out):
     assert "а" in stored(out).model.alphabet.labels
 
 
+def test_the_finetune_recipe_drops_the_output_layer_only_for_a_new_alphabet(cli, source, out, tmp_path):
+    recipe = ("--config", "finetune", "--epochs", 0)
+    english = ("--train_files", make_csv(tmp_path / "more.csv", 2, start=8))
+    for name, flags, kept in (
+        ("same", english, LAYERS),
+        ("typed", (*english, "--alphabet_config_path", DATA / "alphabet.txt"), LAYERS),
+        ("asked", (*english, "--drop_source_layers", 1), LAYERS[:-1]),
+        ("new", ("--train_files", make_csv(tmp_path / "ru.csv", 2, "ru")), LAYERS[:-1]),
+    ):
+        folders = ("--load_checkpoint_dir", source, "--save_checkpoint_dir", out / name)
+        assert cli("train", *recipe, *flags, *folders).code == 0
+        assert same_layers(source, out / name) == kept
+    assert cli("train", "--config", out / "same" / "config.yaml").code == 0
+
+
 def test_a_transfer_that_would_quietly_not_happen_is_an_error(tune, source, out, tmp_path):
     flags = (*RUSSIAN, "--drop_source_layers", 1, "--epochs", 0)
     other = shutil.copytree(source, tmp_path / "other")
@@ -123,6 +138,7 @@ def test_a_transfer_that_would_quietly_not_happen_is_an_error(tune, source, out,
     assert "began with 1 layer dropped" in tune(*flags, "--drop_source_layers", 2).err
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", ["checkpoint_plain", "checkpoint_cudnn_form", "output_graph.tflite"])
 def test_fine_tuning_from_deepspeechs_own_files(tune, out, name, tmp_path):

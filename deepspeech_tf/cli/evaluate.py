@@ -21,13 +21,13 @@ COMMAND = Command(
     "evaluate",
     "WER, CER and loss of a checkpoint on --test_files.",
     [
-        *(CheckpointOptions, DataOptions, TestOptions, DecodingOptions),
-        *(TextOptions, DeviceOptions, FeatureOptions, ModelOptions),
+        CheckpointOptions, DataOptions, TestOptions, DecodingOptions,
+        TextOptions, DeviceOptions, FeatureOptions, ModelOptions,
     ],
     _evaluate,
     unused=(
-        *("train_files", "dev_files", "metrics_files", "auto_input_dataset"),
-        *("limit_train", "limit_dev", "reverse_train", "reverse_dev"),
+        "train_files", "dev_files", "metrics_files", "auto_input_dataset",
+        "limit_train", "limit_dev", "reverse_train", "reverse_dev",
     ),
     takes_train_flags=True,
-)
+)  # fmt: skip

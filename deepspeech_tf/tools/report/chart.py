@@ -112,13 +112,14 @@ def line_chart(
     legend = (
         tag(
             "span",
-            tag("i", class_=f"stroke {colour(each.colour)}{' dashed' * each.dashed}"),
+            tag("i", class_=f"stroke {colour(each.colour)}{' dashed' if each.dashed else ''}"),
             each.label,
             class_="key",
         )
         for each in series
     )
-    remark = ", ".join(filter(None, [remark, "log scale" * logarithmic]))
+    if logarithmic:
+        remark = f"{remark}, log scale" if remark else "log scale"
     return tag(
         "figure",
         tag("figcaption", tag("h3", title), tag("span", remark, class_="note")),

@@ -8,7 +8,7 @@ from deepspeech_tf.tools.report import figures
 from deepspeech_tf.tools.report.chart import Series, line_chart
 from deepspeech_tf.tools.report.figures import number
 from deepspeech_tf.tools.report.markup import Markup, card, colour, folded, keyed, note, section, table, tag
-from deepspeech_tf.tools.report.run import Run, short_names
+from deepspeech_tf.tools.report.run import Run
 
 _EPOCH_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "epoch": ("Epoch", figures.plain),
@@ -48,8 +48,7 @@ def _validation(runs: Sequence[Run], key: str) -> list[Series]:
         for each in sets:
             if several or each.get("role") != "dev":
                 by_file.setdefault(str(each.get("file")), []).append((epoch["epoch"], number(each.get(key))))
-    named = enumerate(zip(short_names(list(by_file)), by_file.values(), strict=True), 2)
-    return series + [Series(name, index, points, dashed=True) for index, (name, points) in named]
+    return series + [Series(name, at, points, dashed=True) for at, (name, points) in enumerate(by_file.items(), 2)]
 
 
 def _epoch_table(run: Run, title: str) -> Markup:
@@ -75,16 +74,16 @@ def curves(runs: Sequence[Run]) -> Markup | None:
     trained = [run for run in runs if run.epochs]
     if not trained:
         return section("Training", note("No epoch has finished."))
-    remarks = ["A ring marks the epoch of the best checkpoint."] * any(
-        run.best and "epochs" not in run.best for run in runs
-    )
+    remarks = []
+    if any(run.best and "epochs" not in run.best for run in runs):
+        remarks.append("A ring marks the epoch of the best checkpoint.")
     if blind := [run.name for run in trained if not any(map(run.values, ("dev_loss", "dev_wer")))]:
         remarks.append(f"No dev figures for {', '.join(blind)}: --dev_files adds error curves.")
     return section(
         "Training",
         tag("div", charts, class_="charts"),
         note(" ".join(remarks)),
-        (_epoch_table(run, "Every epoch" + f" of {run.name}" * (len(runs) > 1)) for run in trained),
+        (_epoch_table(run, f"Every epoch of {run.name}" if len(runs) > 1 else "Every epoch") for run in trained),
     )
 
 

@@ -1,14 +1,14 @@
 """The page's sections on outcomes: the headline figures, what needs attention, and the tests."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import PureWindowsPath
 
 from deepspeech_tf.console import count
 from deepspeech_tf.tools.report import figures
 from deepspeech_tf.tools.report.differences import marked
 from deepspeech_tf.tools.report.figures import number
 from deepspeech_tf.tools.report.markup import Markup, card, folded, join, keyed, note, section, table, tag
-from deepspeech_tf.tools.report.run import Entry, Run, short_names
+from deepspeech_tf.tools.report.run import Entry, Run
 
 _CLIPS_UNFOLDED = 5
 
@@ -26,31 +26,35 @@ def status(run: Run) -> str:
     return "No training is recorded."
 
 
-def _test_names(runs: Sequence[Run]) -> dict[str, str]:
-    paths = list(dict.fromkeys(str(test.get("file")) for run in runs for test in run.tests))
-    return dict(zip(paths, short_names(paths), strict=True))
-
-
 def _tile(label: str, value: str, remark: str) -> Markup | None:
     if value == figures.UNKNOWN:
         return None
     return tag("div", tag("span", label), tag("strong", value), tag("span", remark), class_="card tile")
 
 
+def _flattery(sets: Sequence[Entry]) -> list[str]:
+    labels = {"trained_on": "trained on", "seen_by_scorer": "seen by the scorer"}
+    return [label for key, label in labels.items() if any(each.get(key) for each in sets)]
+
+
+def _rate_tile(role: str, rates: dict[str, object], sets: Sequence[Entry], source: str) -> Markup | None:
+    first, second = ("CER", "WER") if any(each.get("has_words") is False for each in sets) else ("WER", "CER")
+    label = ", ".join([f"{role} {first}", *_flattery(sets)])
+    return _tile(label, figures.percent(rates[first]), f"{second} {figures.percent(rates[second])}, {source}")
+
+
 def _tiles(run: Run) -> Iterator[Markup | None]:
-    names = _test_names([run])
-    for test in [test for test in run.tests if not test.get("outdated")][-2:]:
-        remark = f"CER {figures.percent(test.get('cer'))}, {names[str(test.get('file'))]}"
-        yield _tile("Test WER", figures.percent(test.get("wer")), remark)
+    for test in run.current_tests[-2:]:
+        rates = {"WER": test.get("wer"), "CER": test.get("cer")}
+        yield _rate_tile("Test", rates, [test], figures.words(test.get("file")))
     if best := run.best:
         source = "the average of the best epochs" if "epochs" in best else f"epoch {figures.plain(best['epoch'])}"
-        remark = f"CER {figures.percent(best.get('dev_cer'))}, {source}"
-        yield _tile("Dev WER", figures.percent(best.get("dev_wer")), remark)
+        yield _rate_tile("Dev", {"WER": best.get("dev_wer"), "CER": best.get("dev_cer")}, run.dev_sets, source)
     elif run.epochs:
         yield _tile("Training loss", figures.plain(run.epochs[-1].get("train_loss")), "in the last epoch")
     yield _tile("Epochs", _progress(run), f"in {figures.duration(run.seconds)}" if run.seconds else "")
     devices = figures.words(run.start.get("devices"))
-    remark = "real time" + f", on {devices}" * (devices != figures.UNKNOWN)
+    remark = "real time" if devices == figures.UNKNOWN else f"real time, on {devices}"
     yield _tile("Speed", figures.speed(run.median("audio_seconds_per_second")), remark)
     clips = number(run.start.get("train_clips"))
     remark = count(int(clips), "clip") if clips else ""
@@ -67,7 +71,7 @@ def headline(runs: Sequence[Run]) -> Markup:
             _progress(run),
             "average" if "epochs" in run.best else figures.plain(run.best.get("epoch")),
             figures.plain(run.best.get("dev_loss")),
-            figures.percent(run.best.get("dev_wer")),
+            ", ".join([figures.percent(run.best.get("dev_wer")), *_flattery(run.dev_sets)]),
             figures.percent(run.best.get("dev_cer")),
             figures.duration(run.seconds),
             figures.speed(run.median("audio_seconds_per_second")),
@@ -79,12 +83,12 @@ def headline(runs: Sequence[Run]) -> Markup:
 
 
 def _concerns(run: Run) -> Iterator[str]:
-    warnings = run.start.get("warnings")
-    yield from map(str, warnings if isinstance(warnings, list) else ())
-    if run.stop and run.stop.get("hint"):
-        yield str(run.stop["hint"])
-    outliers = (run.stop or {}).get("outliers")
-    yield from map(str, outliers if isinstance(outliers, list) else ())
+    for each in (*run.current_tests, *figures.objects(run.start.get("sets"))):
+        name = f"{each.get('role', 'test')} set {figures.words(each.get('file'))}"
+        yield from (f"The {name}: {text}" for text in figures.strings(each.get("notes")))
+    yield from figures.strings(run.start.get("warnings"))
+    for key in ("warnings", "hint", "outliers"):
+        yield from filter(None, figures.strings((run.stop or {}).get(key)))
     if lost := len(run.epochs) - len(run.values("train_loss")):
         yield f"The training loss was not finite in {count(lost, 'epoch')}. Try a lower --learning_rate."
     if clips := run.peak("nonfinite_clips"):
@@ -103,20 +107,19 @@ def attention(runs: Sequence[Run]) -> Markup:
 
 
 def tests(runs: Sequence[Run]) -> Markup | None:
-    names = _test_names(runs)
     rows = [
         (
             join(
                 [keyed(run.position, run.name), " \u00b7 "] if len(runs) > 1 else None,
-                tag("span", names[str(test.get("file"))], title=test.get("file")),
+                ", ".join([figures.words(test.get("file")), *_flattery([test])]),
                 note("Tested before the latest epochs") if test.get("outdated") else None,
             ),
             figures.plain(test.get("clips")),
-            tag("b", figures.percent(test.get("wer"))),
-            figures.percent(test.get("cer")),
+            tag("b" if test.get("has_words", True) else "span", figures.percent(test.get("wer"))),
+            tag("span" if test.get("has_words", True) else "b", figures.percent(test.get("cer"))),
             figures.plain(test.get("loss")),
             figures.words(test.get("decoder")),
-            tag("span", Path(figures.words(test.get("checkpoint"))).name, title=test.get("checkpoint")),
+            PureWindowsPath(figures.words(test.get("checkpoint"))).name,
         )
         for run in runs
         for test in run.tests
@@ -128,7 +131,6 @@ def tests(runs: Sequence[Run]) -> Markup | None:
 
 def _clip(clip: Entry) -> Markup:
     said, heard = marked(str(clip.get("src") or ""), str(clip.get("res") or ""))
-    path = figures.words(clip.get("wav_filename"))
     scores = f"WER {figures.percent(clip.get('wer'))}, CER {figures.percent(clip.get('cer'))}"
     return tag(
         "li",
@@ -137,12 +139,11 @@ def _clip(clip: Entry) -> Markup:
         tag("span", f"{scores}, loss {figures.plain(clip.get('loss'))}", class_="note about"),
         tag("span", "Heard", class_="note"),
         tag("p", heard or tag("em", "nothing", class_="note"), dir="auto"),
-        tag("span", Path(path).name, title=path, class_="note about"),
+        tag("span", figures.words(clip.get("wav_filename")), class_="note about"),
     )
 
 
 def worst_clips(runs: Sequence[Run]) -> Markup | None:
-    names = _test_names(runs)
     cards = []
     for run in runs:
         for test in run.tests:
@@ -150,16 +151,14 @@ def worst_clips(runs: Sequence[Run]) -> Markup | None:
             if clips := [_clip(clip) for clip in worst if clip.get("src") != clip.get("res")]:
                 first, rest = clips[:_CLIPS_UNFOLDED], clips[_CLIPS_UNFOLDED:]
                 owner = [keyed(run.position, run.name), " \u00b7 "] if len(runs) > 1 else None
-                title = tag("h3", owner, names[str(test.get("file"))])
+                title = tag("h3", owner, figures.words(test.get("file")))
                 more = folded(f"{len(rest)} more", tag("ol", rest, class_="clips")) if rest else None
                 cards.append(card(title, tag("ol", first, class_="clips"), more))
     key = note(
-        *(
-            tag("del", "Missed words"),
-            " and ",
-            tag("ins", "wrong words"),
-            " are shaded, and the letters that ",
-        ),
-        "differ are underlined. Listen to the worst: often the transcript or the recording is at fault.",
+        tag("del", "Missed words"),
+        " and ",
+        tag("ins", "wrong words"),
+        " are shaded, and the letters that differ are underlined. ",
+        "Listen to the worst: often the transcript or the recording is at fault.",
     )
     return section("Worst clips", [key, cards] if cards else None)

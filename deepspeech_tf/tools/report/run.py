@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from deepspeech_tf.checkpoints import runlog
-from deepspeech_tf.tools.report.figures import number, objects
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.option import options_by_name
+from deepspeech_tf.tools.report.figures import number, objects, strings
+from deepspeech_tf.tools.report.paths import short_names, without_folders
 
 Entry = dict[str, Any]
 
@@ -38,6 +41,10 @@ class Run:
         return marked[-1] if marked else min(validated, key=lambda epoch: epoch["dev_loss"], default={})
 
     @property
+    def current_tests(self) -> list[Entry]:
+        return [test for test in self.tests if not test.get("outdated")]
+
+    @property
     def dev_sets(self) -> list[Entry]:
         """Each with its counts of leaked clips, and its `notes`."""
         return [each for each in objects(self.start.get("sets")) if each.get("role") == "dev"]
@@ -57,15 +64,6 @@ class Run:
 
     def peak(self, key: str) -> float | None:
         return max(self.values(key), default=None)
-
-
-def short_names(paths: Sequence[str]) -> list[str]:
-    """The last parts of each path: as few as tell different paths apart."""
-    parts = [Path(path).parts for path in paths]
-    size = 1
-    while len({each[-size:] for each in parts}) < len(set(parts)):
-        size += 1
-    return [str(Path(*each[-size:])) for each in parts]
 
 
 def _run(record: runlog.RunRecord, name: str, position: int) -> Run:
@@ -94,6 +92,31 @@ def _run(record: runlog.RunRecord, name: str, position: int) -> Run:
     )
 
 
+def _without_folders(records: Sequence[runlog.RunRecord]) -> list[runlog.RunRecord]:
+    """Files that differ keep different names, within a run and between runs."""
+    entries = [entry for record in records for entry in record.entries]
+    sets = [*entries, *(each for entry in entries for each in objects(entry.get("sets")))]
+    names = short_names(path for each in sets for path in strings(each.get("file")))
+    names |= short_names(path for entry in entries for path in strings(entry.get("source")))
+    for entry in entries:
+        for clip in objects(entry.get("worst")):
+            clip["wav_filename"] = short_names([path := str(clip.get("wav_filename") or "")])[path]
+    option_names = {
+        name: short_names(path for record in records for path in strings(record.config.get(name)))
+        for name, option in options_by_name(Config.sections().values()).items()
+        if option.path
+    }
+    return [
+        runlog.RunRecord(
+            record.folder,
+            {name: without_folders(value, option_names.get(name, {})) for name, value in record.config.items()},
+            without_folders(record.entries, names),
+        )
+        for record in records
+    ]
+
+
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    names = short_names([os.path.abspath(folder) for folder in folders])
-    return [_run(runlog.read_run(Path(folder)), names[at], at) for at, folder in enumerate(folders)]
+    names = short_names(map(os.path.abspath, folders))
+    records = _without_folders([runlog.read_run(Path(folder)) for folder in folders])
+    return [_run(record, names[os.path.abspath(record.folder)], at) for at, record in enumerate(records)]

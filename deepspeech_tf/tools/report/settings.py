@@ -22,7 +22,9 @@ def _side_by_side(runs: Sequence[Run], rows: Rows) -> Markup | None:
 
 
 def _machine_facts(start: Entry) -> dict[str, str]:
-    own = {0.0: "fresh weights", None: None}.get(figures.number(start.get("step")), "its own checkpoint")
+    own = None
+    if (step := figures.number(start.get("step"))) is not None:
+        own = "its own checkpoint" if step else "fresh weights"
     return {
         "Network": figures.words(start.get("network")),
         "Strategy": figures.words(start.get("strategy")),
