@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from deepspeech_tf.tools.doctor.finding import dotted
-from deepspeech_tf.tools.doctor.probes import build, libraries
+from deepspeech_tf.tools.doctor.probes import libraries
 
 # TensorFlow refuses an older cuDNN, and a newer one lacks Pascal and Volta.
 CUDNN_SERIES = (9, 10)
@@ -15,7 +15,7 @@ _NVRTC_FROM_CUDNN = "../../nvrtc/lib/libnvrtc.so.12"  # by its RUNPATH
 _PATIENCE_S = 600  # a build may run under emulation
 
 
-def faults(wheel: build.Build, found: libraries.Libraries) -> list[str]:
+def faults(wheel: libraries.Build, found: libraries.Libraries) -> list[str]:
     if not wheel.folder or not wheel.with_cuda:
         return ["No TensorFlow with CUDA is installed."]
     if found.failure:
@@ -30,7 +30,7 @@ def faults(wheel: build.Build, found: libraries.Libraries) -> list[str]:
     return problems + [f"{name} is missing." for name in ("ptxas", "libdevice") if not getattr(found, name)]
 
 
-def opened_by_tensorflow(wheel: build.Build) -> set[str]:
+def opened_by_tensorflow(wheel: libraries.Build) -> set[str]:
     """The files in this process once TensorFlow's own loader has looked for the CUDA libraries."""
     import tensorflow  # noqa: F401
 
@@ -42,7 +42,7 @@ def opened_by_tensorflow(wheel: build.Build) -> set[str]:
 
 
 def main() -> int:
-    wheel = build.probe()
+    wheel = libraries.read_build()
     found = libraries.probe(wheel, _PATIENCE_S)
     problems = faults(wheel, found)
     if not problems:

@@ -61,6 +61,7 @@ def test_a_step_that_hangs_on_several_gpus_is_named_even_while_native_output_is_
         until(lambda: "Still waiting for a step on several GPUs" in capfd.readouterr().err, 20)
 
 
+@pytest.mark.slow
 def test_train_stops_with_the_doctors_diagnosis_before_any_work(machine, tmp_path):  # noqa: F811
     machine.cuda_fails(803, nvml=18)
     machine.with_real_tensorflow()

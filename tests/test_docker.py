@@ -15,7 +15,6 @@ from packaging.utils import canonicalize_name
 
 from deepspeech_tf.config.devices import DEVICE_VARIABLE
 from deepspeech_tf.tools.doctor.probes import libraries
-from deepspeech_tf.tools.doctor.probes.build import Build
 from deepspeech_tf.tools.doctor.rules import fixes
 from helpers import ROOT
 
@@ -79,7 +78,7 @@ def build_faults(cudnn, **changes):
     every = (*healthy, libraries.Library(libraries.CUDNN, **cudnn))
     found = libraries.Libraries(every, ptxas="/bin/ptxas", libdevice="/lib/libdevice")
     faults = runpy.run_path(str(ROOT / "docker/check_libraries.py"))["faults"]
-    return " ".join(faults(Build(folder="tensorflow"), dataclasses.replace(found, **changes)))
+    return " ".join(faults(libraries.Build(folder="tensorflow"), dataclasses.replace(found, **changes)))
 
 
 def test_the_build_accepts_only_a_cudnn_of_the_right_series_that_loads_and_finds_nvrtc(tmp_path):

@@ -14,12 +14,15 @@ from pathlib import Path
 
 import pytest
 
-from deepspeech_tf.tools.doctor import child, privacy, render
+from deepspeech_tf.tools.doctor import child, render
 from deepspeech_tf.tools.doctor.diagnosis import diagnose
-from deepspeech_tf.tools.doctor.probes import all_reduce, build, trials
+from deepspeech_tf.tools.doctor.probes import libraries, trials
+from deepspeech_tf.tools.doctor.rules import fixes
 from deepspeech_tf.tools.doctor.rules import trials as trial_rules
 from helpers import ROOT, run_script
 from simulated_machine import CRASH, Card, machine  # noqa: F401
+
+SLOW = pytest.mark.slow
 
 
 def report(cli, *words):
@@ -67,9 +70,21 @@ def test_report_lists_memory_holders_and_library_versions(machine, cli):
     machine.write("proc/900/comm", "Xorg\x1b[2J\n")
     machine.cards(Card(holder=900))
     out = cli("doctor", "--notrials").out
-    assert "11.7 GiB of 12.0 GiB free. Held by Xorg?[2J (pid 900) 300 MiB." in out
+    assert "11.7 GiB of 12.0 GiB free. Held by Xorg\\u001b[2J (pid 900) 300 MiB." in out
     assert "libcudnn.so.9: 9.10.2" in out and "libcudart.so.12: 12.9" in out
     assert "No work was tried" in out
+
+
+def test_a_terminal_gets_wrapped_advice_and_whole_commands(machine):
+    machine.without_nvidia()
+    machine.in_container()
+    findings = render.as_text(diagnose(), width=60).split("\n\n", 1)[1]
+    assert [line.strip() for line in findings.splitlines() if len(line) > 60] == [fixes.DOCKER_RUN]
+
+
+def test_what_a_start_up_hook_prints_does_not_disturb_the_probes(machine, cli):
+    machine.write(machine.site / "sitecustomize.py", "print('Welcome', end='', flush=True)")
+    assert report(cli, "--notrials") == (0, "gpu", [])
 
 
 def test_markdown_holds_no_name_or_secret(machine, cli, monkeypatch):
@@ -87,13 +102,17 @@ def test_markdown_holds_no_name_or_secret(machine, cli, monkeypatch):
 
 def test_common_account_names_do_not_garble_the_advice(monkeypatch):
     monkeypatch.setenv("USER", "nvidia")
-    assert privacy.redact("nvidia-smi in /home/nvidia/env") == "nvidia-smi in /home/<user>/env"
+    assert render.redact("nvidia-smi in /home/nvidia/env") == "nvidia-smi in /home/<user>/env"
 
 
 def test_every_finding_is_documented():
-    source = "".join(path.read_text() for path in (ROOT / "deepspeech_tf/tools/doctor/rules").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "deepspeech_tf/tools/doctor").rglob("*.py"))
     # An id opens a Finding, a (name, cause) pair, or follows the clues in the table of trial failures.
-    in_code = set(re.findall(r'(?:Finding\(|name, cause = \(?|",?\),\n)\s*"([a-z]+(?:-[a-z]+)*)",', source))
+    in_code = set(
+        re.findall(
+            r'(?:(?:Finding|problem|warning|note)\(|name, cause = \(?|",?\),\n)\s*"([a-z]+(?:-[a-z]+)*)",', source
+        )
+    )
     table = (ROOT / "docs/gpu.md").read_text().partition("| `id` | Cause |")[2]
     rows = (line.split("|")[1] for line in table.splitlines() if line.startswith("| `"))
     assert {name for row in rows for name in re.findall("`(.+?)`", row)} == in_code
@@ -122,8 +141,8 @@ def test_tensorflow_missing(machine, tmp_path):
         ("tensorflow", "import os; os.kill(os.getpid(), 4)", "tensorflow-crashes", "AVX"),
         ("tensorflow", "print('last words', flush=True); raise SystemExit(0)", "tensorflow-crashes", "last words"),
         ("keras", "raise ImportError('no optree')", "tensorflow-crashes", "importing Keras"),
-        ("tensorflow", "import time; time.sleep(600)", "tensorflow-hangs", "importing TensorFlow"),
-        ("tensorflow", "while True: pass", "tensorflow-hangs", "no answer"),
+        pytest.param("tensorflow", "import time; time.sleep(600)", "tensorflow-hangs", "importing", marks=SLOW),
+        pytest.param("tensorflow", "while True: pass", "tensorflow-hangs", "no answer", marks=SLOW),
     ],
 )
 def test_broken_tensorflow_is_a_finding_even_without_a_gpu(machine, cli, package, code, name, words):
@@ -134,6 +153,7 @@ def test_broken_tensorflow_is_a_finding_even_without_a_gpu(machine, cli, package
     assert words in str(findings[0])
 
 
+@pytest.mark.slow
 def test_slow_import_that_keeps_working_is_not_called_a_hang(machine, cli):
     slow = "import time\nkept = []\nfor _ in range(30): kept.append(b'x' * 2**20); time.sleep(0.1)"
     machine.on_import("tensorflow", slow)
@@ -164,6 +184,7 @@ def test_startup_check_does_not_import_tensorflow(machine, tmp_path):
 # The real TensorFlow
 
 
+@pytest.mark.slow
 def test_real_tensorflow_lists_and_skips_the_cards_that_the_rules_expect(machine):
     machine.cards(Card(), Card("T400", major=7, minor=5, cores=6), Card("GTX 980 Ti", major=5, minor=2))
     machine.with_real_tensorflow()
@@ -183,7 +204,7 @@ def test_build_is_read_from_the_headers(machine):
     config = '#define TF_CUDA_VERSION "12.8.1"\n#define TF_CUDA_COMPUTE_CAPABILITIES 75, 120\n'
     machine.write(headers / "cuda/cuda_config.h", config)
     machine.write(headers / "cudnn/include/cudnn_version.h", "#define CUDNN_MAJOR 9\n#define CUDNN_MINOR 12\n")
-    found = build.probe()
+    found = libraries.read_build()
     assert (found.cuda, found.cudnn, found.capabilities) == ((12, 8, 1), (9, 12), ((7, 5), (12, 0)))
 
 
@@ -193,6 +214,7 @@ def real_trials():
     return trials.probe("CPU:1", on_wait=lambda stage, _: stages.append(stage)), stages
 
 
+@pytest.mark.slow
 def test_trials_run_on_a_logical_cpu_and_agree_with_the_first(real_trials):
     tried, stages = real_trials
     assert tried.failure is None
@@ -274,10 +296,11 @@ def test_failed_trial_is_explained_from_its_error_or_log(error, log, name):
     assert finding.id == name and "convolution" in finding.evidence
 
 
+@pytest.mark.slow
 def test_all_reduce_is_tried_and_timed_on_logical_cpus():
-    tried = all_reduce.probe(["CPU:0", "CPU:1", "CPU:2"], patience_s=60)
+    tried = trials.probe_all_reduce(["CPU:0", "CPU:1", "CPU:2"], patience_s=60)
     assert (tried.failure, tried.correct, tried.with_nccl) == (None, True, False)
-    assert tried.bytes_per_second == pytest.approx(4 / 3 * all_reduce.SIZE_BYTES / tried.seconds)
+    assert tried.bytes_per_second == pytest.approx(4 / 3 * trials.ALL_REDUCE_BYTES / tried.seconds)
 
 
 @pytest.mark.parametrize(
@@ -295,7 +318,9 @@ def test_all_reduce_decides_the_verdict_on_several_cards(machine, monkeypatch, c
     machine.cards(Card(), Card())
     good = {"seconds": 0.004, "correct": True, "with_nccl": True}
     monkeypatch.setattr(trials, "probe", lambda device, *_: trials.Trials(device, (GOOD,)))
-    monkeypatch.setattr(all_reduce, "probe", lambda devices, *_: all_reduce.AllReduce(tuple(devices), **good | change))
+    monkeypatch.setattr(
+        trials, "probe_all_reduce", lambda devices, *_: trials.AllReduce(tuple(devices), **good | change)
+    )
     diagnosis = diagnose()
     assert (diagnosis.verdict, [finding.id for finding in diagnosis.findings]) == (verdict, [name] * bool(name))
     assert words in render.as_text(diagnosis)

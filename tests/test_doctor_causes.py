@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,14 +16,20 @@ from deepspeech_tf.devices.runtime import choose_cards
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.tools.doctor import render, startup
 from deepspeech_tf.tools.doctor.diagnosis import diagnose
-from deepspeech_tf.tools.doctor.probes import build, libraries
-from simulated_machine import CRASH, HANG, PCI, Card, compiled, machine  # noqa: F401
+from deepspeech_tf.tools.doctor.probes import framework, libraries
+from simulated_machine import CRASH, HANG, PCI, Card, answer, compiled, machine  # noqa: F401
 
 GTX_1060 = Card("GeForce GTX 1060", major=6, minor=1, cores=10, total_mib=3072, used_mib=100)
 
 
 def examined(**options):
-    return diagnose(with_trials=False, **options)
+    """The stand-in for TensorFlow gets a process only if the test makes it misbehave. test_doctor.py starts it."""
+    if answer("on_listing"):
+        return diagnose(with_trials=False, **options)
+    gpus = tuple(name for name in answer("listed").split(";") if name)
+    seen = framework.Framework("2.22.0", "3.16.0", computes=True, gpus=gpus)
+    with mock.patch.object(framework, "probe", return_value=seen):
+        return diagnose(with_trials=False, **options)
 
 
 def check(diagnosis, verdict, severity, name, words):
@@ -45,13 +52,14 @@ def hindered(name, *words):
 
 
 def absent(name, *words):
-    assert not startup.explain_no_gpu().present
-    return check(examined(), "cpu", "info", name, words)
+    diagnosis = examined()
+    assert not diagnosis.machine.gpu_present
+    return check(diagnosis, "cpu", "info", name, words)
 
 
 def healthy():
     diagnosis = examined()
-    assert (diagnosis.verdict, diagnosis.findings, startup.review_gpus().findings) == ("gpu", [], [])
+    assert (diagnosis.verdict, diagnosis.findings) == ("gpu", [])
 
 
 def after_running(finding):
@@ -66,6 +74,7 @@ def after_running(finding):
 
 def test_healthy_desktop_raises_no_alarm(machine):
     healthy()
+    assert startup.review_gpus().findings == []
 
 
 def test_healthy_container_raises_no_alarm_though_cdi_says_void_and_the_bus_is_hidden(machine):
@@ -105,7 +114,7 @@ def test_machine_without_a_gpu_gets_one_sentence(machine):
     machine.pci_card(0x0AC0, driver="snd_hda_intel", kind="0x040300")  # NVIDIA's, but no GPU
     machine.env(CUDA_VISIBLE_DEVICES="")
     absent("no-gpu")
-    assert startup.explain_no_gpu().message == "This machine has no NVIDIA GPU."
+    assert startup.explain_no_gpu() == startup.NoGpu(False, "This machine has no NVIDIA GPU.")
 
 
 @pytest.mark.parametrize(
@@ -361,6 +370,7 @@ def test_crashing_driver(machine):
     assert startup.explain_no_gpu() == startup.NoGpu(True, str(finding))
 
 
+@pytest.mark.slow
 def test_hanging_driver(machine):
     machine.cuda_fails(HANG)
     broken("driver-hangs", "cuInit", patience_s=2)
@@ -445,7 +455,7 @@ def test_missing_ptxas_is_a_warning_and_missing_libdevice_stops_training(machine
 
 def test_the_compiler_is_looked_for_in_tensorflows_order(machine):
     def found():
-        seen = libraries.probe(build.probe())
+        seen = libraries.probe(libraries.read_build())
         return Path(seen.ptxas).parents[1], Path(seen.libdevice).parents[2]
 
     assert found() == (machine.site / "nvidia/cuda_nvcc",) * 2
@@ -503,12 +513,14 @@ def test_card_newer_than_the_wheel(machine):
     hindered("kernels-compiled-at-start", "12.0", "CUDA_CACHE_MAXSIZE")
 
 
-@pytest.mark.parametrize(("name", "major", "minor"), [("B200", 10, 0), ("B300", 10, 3), ("GB10", 12, 1)])
-def test_card_that_tensorflow_cannot_compile_for_is_never_used(machine, name, major, minor):
-    machine.cards(Card(name, major=major, minor=minor))
-    broken("no-kernels-for-card", name, f"{major}.{minor}")
-    with pytest.raises(UserError, match="too new"):
-        choose_cards(DeviceOptions(train_cudnn=True), 1)
+def test_cards_that_tensorflow_cannot_compile_for_are_never_used(machine):
+    machine.cards(Card("B200", major=10, minor=0), Card("B300", major=10, minor=3), Card("GB10", major=12, minor=1))
+    diagnosis = examined()
+    errors = [finding.id for finding in diagnosis.findings if finding.severity == "error"]
+    assert (diagnosis.verdict, errors) == ("gpu-unusable", ["no-kernels-for-card"] * 3)
+    assert choose_cards(DeviceOptions(), 3)[0] == []
+    with pytest.raises(UserError, match=r"\(B200\) is too new"):
+        choose_cards(DeviceOptions(train_cudnn=True), 3)
 
 
 def test_h100_needs_driver_555_and_older_cards_do_not(machine):

@@ -1,5 +1,8 @@
 """`deepspeech-tf doctor`."""
 
+import shutil
+import sys
+
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.doctor import DoctorOptions
@@ -17,8 +20,14 @@ def _doctor(invocation: Invocation) -> int:
     device = DeviceOptions(device=options.device).wanted
     log.info("Checking the driver and TensorFlow...")
     diagnosis = diagnose(device, options.trials, options.timeout)
-    form = render.as_json if options.json else render.as_markdown if options.markdown else render.as_text
-    print(form(diagnosis))
+    if options.json:
+        print(render.as_json(diagnosis))
+    elif options.markdown:
+        print(render.as_markdown(diagnosis))
+    elif sys.stdout.isatty():
+        print(render.as_text(diagnosis, max(shutil.get_terminal_size().columns, 40)))
+    else:
+        print(render.as_text(diagnosis))
     return 0 if diagnosis.usable else 2
 
 

@@ -36,7 +36,7 @@ class OutOfMemory(UserError):
 def out_of_memory_explained(
     clips: ClipSet | None = None, indices: np.ndarray | None = None, advice: str = _WHILE_BUILDING
 ) -> Iterator[None]:
-    """Give the batch, if the work is on one."""
+    """Turn a lack of memory into a UserError. `clips` and `indices` name the batch that is being worked on, if any."""
     try:
         yield
     except (tf.errors.ResourceExhaustedError, *_VAGUE_ERRORS) as error:

@@ -1,4 +1,4 @@
-"""The startup check: which device the work runs on, said aloud, with no silent fallback."""
+"""The startup check: choose the devices to work on, announce them, and never fall back to the CPU in silence."""
 
 import contextlib
 import sys
@@ -46,7 +46,7 @@ class Runtime:
 
     @property
     def local_replicas(self) -> range:
-        """The numbers of those that this process feeds."""
+        """The numbers of the replicas that this process feeds."""
         return range(self.first_replica, self.first_replica + len(self.strategy.extended.worker_devices))
 
     @property
@@ -55,11 +55,13 @@ class Runtime:
         return [device if self.on_gpu else None for device in self.strategy.extended.worker_devices]
 
     def precision_for(self, model: ModelOptions) -> str:
-        """Says what it is, and warns if it is not what the flags hope for."""
+        """Choose and announce the precision, with a warning if the flags asked for another."""
         precision, warning = choose_precision(self.options, self.hardware, is_recurrent(model))
-        detail = {"float16": ", with loss scaling when training", "bfloat16": ""}.get(precision)
-        if detail is None:
-            detail = " (products in TF32 on RTX 30, A100 and newer cards)" * self.on_gpu
+        detail = ""
+        if precision == "float16":
+            detail = ", with loss scaling when training"
+        elif precision == "float32" and self.on_gpu:
+            detail = " (products in TF32 on RTX 30, A100 and newer cards)"
         kernel = f", with the {self.lstm_kernel} {model.recurrent_kind} kernel" if is_recurrent(model) else ""
         log.info("Computing in %s%s%s.", precision, detail, kernel)
         if warning:
@@ -101,12 +103,12 @@ def choose_cards(options: DeviceOptions, listed: int, with_others: bool = False)
         return [], "--train_cudnn has no effect with --device cpu." if options.train_cudnn else ""
     if listed:
         wanted = choose_gpus(options.gpus, listed)
-        sound, findings = startup.review_gpus(wanted if options.gpus else (), with_others)
+        usable, findings = startup.review_gpus(wanted if options.gpus else (), with_others)
         errors = [finding for finding in findings if finding.severity == "error"]
         if not errors:
             for finding in findings:
                 (log.warning if finding.severity == "warning" else log.info)("%s", finding)
-            return [number for number in wanted if number in sound] or wanted, ""
+            return [number for number in wanted if number in usable] or wanted, ""
         present, why = True, str(errors[0])
     else:
         no_gpu = startup.explain_no_gpu()
@@ -158,7 +160,7 @@ def local_strategy(kind: str, devices: int) -> Any:
 def start(options: DeviceOptions, one_device: bool = False, connect: Connect | None = None) -> Runtime:
     """Call this before any tensor or layer is made: TensorFlow fixes its devices then.
 
-    A process that has others to work with makes its strategy in `connect`.
+    A member of a cluster makes its strategy in `connect`.
     """
     with native_noise_hidden():
         physical = tf.config.list_physical_devices()
@@ -166,8 +168,10 @@ def start(options: DeviceOptions, one_device: bool = False, connect: Connect | N
     log.info("Visible physical devices: %s.", ", ".join(names.values()))
     cpu, visible_gpus = physical[0], [device for device in physical if device.device_type == "GPU"]
     indices, warning = choose_cards(options, len(visible_gpus), with_others=bool(connect))
-    indices, on_gpu = indices[: 1 if one_device else None], bool(indices)
-    gpus, cpu_replicas = [visible_gpus[index] for index in indices], 1 if on_gpu or one_device else options.cpu_replicas
+    if one_device:
+        indices = indices[:1]
+    gpus, on_gpu = [visible_gpus[index] for index in indices], bool(indices)
+    cpu_replicas = 1 if on_gpu or one_device else options.cpu_replicas
     _configure(options, gpus, cpu, cpu_replicas)
     strategy = connect(indices) if connect else None
     with native_noise_hidden():
@@ -177,7 +181,7 @@ def start(options: DeviceOptions, one_device: bool = False, connect: Connect | N
     hardware = Hardware([each.get("compute_capability", (0, 0)) for each in details], cpu_has_bfloat16())
     used = tuple(names[device] for device in gpus or [cpu])
     runtime = Runtime(strategy, options, tuple(names.values()), used, hardware, tuple(indices), warning)
-    log.info("Using %s%s.", runtime, f", as {runtime.replicas} replicas in step" * (runtime.replicas > 1))
+    log.info("Using %s%s.", runtime, f", as {runtime.replicas} replicas in step" if runtime.replicas > 1 else "")
     if warning:
         log.warning("%s", warning)
     if options.gpus and not on_gpu:

@@ -105,6 +105,11 @@ def _obstacle():
     return ""
 
 
+def answer(name):
+    """What `SimulatedMachine.answers` has set."""
+    return os.environ.get(f"SIM_{name}_0", "")
+
+
 class SimulatedMachine:
     def __init__(self, folder, monkeypatch):
         self.root, self.site, self._patch = folder / "root", folder / "site", monkeypatch

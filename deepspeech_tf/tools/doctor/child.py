@@ -1,13 +1,13 @@
 """Run a probe in a process of its own, so that a crash or a hang is a result.
 
-The child sends one JSON object a line, and the parent merges them. What was sent before a crash is kept,
-and the last `stage` says what the child was doing.
+A probe is a function that calls `send(name=value, ...)` as it learns things. What it sent before a crash is kept,
+and the last `stage` that it sent says what it was doing.
 """
 
 import contextlib
 import importlib
-import json
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -27,8 +27,10 @@ PATIENCE_S = 10.0
 BUSY_FACTOR = 12
 _POLL_S = 0.2
 _LOG_TAIL_BYTES = 20_000
+_MARK = b"probe: "  # starts each message, since a start-up hook may print before we do
 
 Send = Callable[..., None]
+OnWait = Callable[[str, float], None]  # gets the stage, and its age in seconds
 
 
 @dataclass(frozen=True)
@@ -43,48 +45,43 @@ class Failure:
 
 @dataclass(frozen=True)
 class Answer:
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # all that the probe sent, but for its stage
     failure: Failure | None
     log: str  # the end of what the child printed
 
 
 def ask(
-    module: str,
-    arguments: Sequence[str] = (),
-    patience_s: float = PATIENCE_S,
-    on_wait: Callable[[str, float], None] | None = None,
+    probe: Callable[..., None], *arguments: str, patience_s: float = PATIENCE_S, on_wait: OnWait | None = None
 ) -> Answer:
-    """Call `module.in_child(send, *arguments)` in a new interpreter. `on_wait` gets the stage and its age."""
+    """Call `probe(send, *arguments)` in a new interpreter."""
     facts: dict[str, Any] = {"stage": "starting"}
     with tempfile.TemporaryFile() as log_file:
         try:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, module, *arguments],
+                [sys.executable, "-P", "-m", __name__, probe.__module__, probe.__name__, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log_file,
                 env={**os.environ, "PYTHONPATH": python_path()},
             )
         except OSError as error:
-            return Answer(facts, Failure("starting", f"could not be created: {error}"), "")
+            return Answer({}, Failure("starting", f"could not be created: {error}"), "")
         try:
             silent_s = _collect(process, facts, patience_s, on_wait)
         finally:
             code = _end(process)
         log_file.seek(max(0, log_file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         log = log_file.read().decode(errors="replace")
-    if facts.get("done"):
+    stage, exception = facts.pop("stage"), facts.pop("exception", "")
+    if facts.pop("done", False):
         return Answer(facts, None, log)
     if silent_s is not None:
-        return Answer(facts, Failure(facts["stage"], f"gave no answer for {silent_s:.0f} s", hung=True), log)
-    return Answer(facts, Failure(facts["stage"], _ending(facts, code, log)), log)
+        return Answer(facts, Failure(stage, f"gave no answer for {silent_s:.0f} s", hung=True), log)
+    return Answer(facts, Failure(stage, f"raised {exception}" if exception else _ending(code, log)), log)
 
 
 def _collect(
-    process: subprocess.Popen[bytes],
-    facts: dict[str, Any],
-    patience_s: float,
-    on_wait: Callable[[str, float], None] | None,
+    process: subprocess.Popen[bytes], facts: dict[str, Any], patience_s: float, on_wait: OnWait | None
 ) -> float | None:
     """Merge the child's messages into `facts`. Returns how long it was silent if it hung, else None."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -98,8 +95,8 @@ def _collect(
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(patience_s)  # for its own exit code, not that of our kill
                 break
-            with contextlib.suppress(ValueError, TypeError):  # a start-up hook may print before we do
-                facts.update(json.loads(line))
+            if line.startswith(_MARK) and line.endswith(b"\n"):
+                facts.update(pickle.loads(bytes.fromhex(line.removeprefix(_MARK).decode())))
             heard = worked = time.monotonic()
         now, previous, faults = time.monotonic(), faults, _page_faults(process.pid)
         if faults is None or faults != previous:
@@ -119,7 +116,7 @@ def _forward(stream: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
 
 
 def _page_faults(pid: int) -> tuple[str, str] | None:
-    """These grow while a process loads code, however slowly, and stand still when it sleeps or spins."""
+    """The counts of page faults, which grow while a process loads code, and stand still when it sleeps or spins."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
@@ -138,15 +135,13 @@ def _end(process: subprocess.Popen[bytes]) -> int | None:
         return None  # stuck inside the kernel driver, where no signal reaches it
 
 
-def _ending(facts: dict[str, Any], code: int | None, log: str) -> str:
-    if "exception" in facts:
-        return f"raised {facts['exception']}"
+def _ending(code: int | None, log: str) -> str:
     how = f"ended with code {code}"
     if code is not None and code < 0:
         with contextlib.suppress(ValueError):
             how = f"was killed by {signal.Signals(-code).name}"
-    last_words = log.strip().splitlines()
-    return f'{how}, after printing "{last_words[-1][:300]}"' if last_words else how
+    lines = log.strip().splitlines()
+    return f'{how}, after printing "{lines[-1][:300]}"' if lines else how
 
 
 def brief(error: BaseException) -> str:
@@ -160,17 +155,18 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(module: str, *arguments: str) -> None:
+def _serve(module: str, probe: str, *arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a hung driver call
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    channel = os.fdopen(os.dup(1), "w")
+    channel = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever libraries print goes to the log
 
     def send(**facts: Any) -> None:
-        print("\n" + json.dumps(facts), file=channel, flush=True)
+        channel.write(b"\n" + _MARK + pickle.dumps(facts).hex().encode() + b"\n")
+        channel.flush()
 
     try:
-        importlib.import_module(module).in_child(send, *arguments)
+        getattr(importlib.import_module(module), probe)(send, *arguments)
     except Exception as error:
         send(exception=brief(error))
         os._exit(1)

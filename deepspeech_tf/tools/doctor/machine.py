@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from deepspeech_tf.tools.doctor.child import PATIENCE_S
-from deepspeech_tf.tools.doctor.probes import build, cuda, host, libraries, nvml
+from deepspeech_tf.tools.doctor.probes import cuda, host, libraries, nvml
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Machine:
     host: host.Host
     cuda: cuda.Cuda
     nvml: nvml.Nvml
-    build: build.Build
+    build: libraries.Build
     libraries: libraries.Libraries  # empty unless CUDA offers a card
 
     @property
@@ -38,7 +38,7 @@ class Machine:
 
 def examine(patience_s: float = PATIENCE_S, with_nccl: bool = False) -> Machine:
     """Probe all that can be probed without importing TensorFlow."""
-    installed = build.probe()
+    installed = libraries.read_build()
     driver, management, loaded = cuda.Cuda(), nvml.Nvml(), libraries.Libraries()
     if sys.platform == "linux":
         with ThreadPoolExecutor(1) as pool:

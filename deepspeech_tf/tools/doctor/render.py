@@ -1,16 +1,19 @@
 """A diagnosis as text for a terminal, as JSON, and as Markdown for a forum."""
 
+import contextlib
+import getpass
 import json
+import os
 import platform
 import re
 import shlex
+import socket
 from collections.abc import Iterator
 from dataclasses import asdict
 
 from deepspeech_tf import __version__, console
-from deepspeech_tf.tools.doctor import privacy
 from deepspeech_tf.tools.doctor.diagnosis import Diagnosis
-from deepspeech_tf.tools.doctor.finding import dotted, size
+from deepspeech_tf.tools.doctor.finding import UNLIMITED_WIDTH, describe, dotted, size
 from deepspeech_tf.tools.doctor.machine import Machine
 from deepspeech_tf.tools.doctor.probes.framework import Framework
 from deepspeech_tf.tools.doctor.rules import cards, trials
@@ -19,6 +22,12 @@ FORMAT_VERSION = 1
 _HEADINGS = {"error": "Problem", "warning": "Warning", "info": "Note"}
 
 Row = tuple[str, str]
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|PASS$|KEY|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
+# Accounts and hosts with these names identify nobody, and replacing the words would garble the advice.
+_COMMON_NAMES = frozenset(
+    "root user admin ubuntu debian linux localhost docker nvidia cuda gpu cpu python tensorflow keras "  # noqa: SIM905
+    "deepspeech host container machine train test app dev lib usr home workspace doctor".split()
+)
 
 
 def summary(diagnosis: Diagnosis) -> str:
@@ -47,7 +56,7 @@ def rows(diagnosis: Diagnosis) -> list[Row]:
             kernel = " with cuDNN" if trial.kernel else ""
             found.append((f"Trials on {tried.device}", f"{trial.name}{kernel}: {times}, {trials.agreement(trial)}"))
     if (joined := diagnosis.all_reduce) and not joined.failure:
-        took = f"{size(joined.size_bytes)} in {joined.seconds * 1e3:.1f} ms{' with NCCL' * joined.with_nccl}"
+        took = f"{size(joined.size_bytes)} in {joined.seconds * 1e3:.1f} ms{' with NCCL' if joined.with_nccl else ''}"
         link = f"a link of {joined.bytes_per_second * 8 / 1e9:.1f} Gbit/s"
         found.append(("All-reduce", f"{', '.join(joined.devices)}: {took}, {link}"))
     return found
@@ -61,11 +70,8 @@ def _driver_rows(machine: Machine) -> Iterator[Row]:
         return
     for line in [str(card) for card in host.pci_cards] or ["no NVIDIA card is visible on the PCI bus"]:
         yield "Hardware", line
-    version = machine.nvml.driver_version or host.module_version
-    yield (
-        "Kernel driver",
-        f"{version}{' (open module)' if host.open_module else ''}" if version else "none seen",
-    )
+    version = machine.nvml.driver_version or host.module_version or "none seen"
+    yield "Kernel driver", f"{version} (open module)" if host.open_module else version
     if host.container:
         yield "Container", f"{host.container}, with {', '.join(host.nodes) or 'no GPU device file'}"
     for name, value in host.variables.items():
@@ -97,19 +103,14 @@ def _software_rows(machine: Machine, seen: Framework) -> Iterator[Row]:
     versions = f"{seen.version} with Keras {seen.keras_version}" if seen.keras_version else "does not import"
     yield "TensorFlow", f"{versions}, built for {made_for}"
     for library in machine.libraries.all:
-        state = "not found" if library.missing else library.error
-        yield (
-            "CUDA libraries",
-            f"{library.name}: {state or f'{dotted(library.version)} {library.path}'.strip()}",
-        )
+        loaded = f"{dotted(library.version)} {library.path}".strip()
+        yield "CUDA libraries", f"{library.name}: {'not found' if library.missing else library.error or loaded}"
     if machine.libraries.all:
         yield "CUDA compiler", f"ptxas: {machine.libraries.ptxas or 'not found'}"
         yield "CUDA compiler", f"libdevice: {machine.libraries.libdevice or 'not found'}"
     if seen.computes:
-        yield (
-            "Devices",
-            ", ".join(["CPU:0", *(f"GPU:{index} ({name})" for index, name in enumerate(seen.gpus))]),
-        )
+        gpus = [f"GPU:{index} ({name})" for index, name in enumerate(seen.gpus)]
+        yield "Devices", ", ".join(["CPU:0", *gpus])
         yield "tensorflow-io", _io_state(seen)
 
 
@@ -122,18 +123,14 @@ def _io_state(seen: Framework) -> str:
     return f"{seen.io_version}, works for --trim_silence{unused}"
 
 
-def _body(diagnosis: Diagnosis) -> str:
-    table = rows(diagnosis)
-    width = max(len(link) for link, _ in table)
-    above = ["", *(link for link, _ in table)]
-    lines = [f"{'' if link == above[n] else link:<{width}}  {text}" for n, (link, text) in enumerate(table)]
-    findings = [f"{_HEADINGS[finding.severity]}: {finding}" for finding in diagnosis.findings]
-    return "\n\n".join(["\n".join(lines), *findings, summary(diagnosis)])
-
-
-def as_text(diagnosis: Diagnosis) -> str:
+def as_text(diagnosis: Diagnosis, width: int = UNLIMITED_WIDTH) -> str:
+    table, previous = [], ""
+    for link, text in rows(diagnosis):
+        table.append(("" if link == previous else link, text))
+        previous = link
+    findings = [describe(finding, f"{_HEADINGS[finding.severity]}: ", width) for finding in diagnosis.findings]
     # Process names and other programs' errors are quoted, and must not steer the terminal.
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", _body(diagnosis))
+    return console.escaped("\n\n".join([console.table(table), *findings, console.wrap(summary(diagnosis), width)]))
 
 
 def as_json(diagnosis: Diagnosis) -> str:
@@ -153,8 +150,39 @@ def as_json(diagnosis: Diagnosis) -> str:
 
 def as_markdown(diagnosis: Diagnosis) -> str:
     """All that the machine said goes in one code block, where no forum reads it as markup."""
-    body = privacy.redact(as_text(diagnosis))
+    body = redact(as_text(diagnosis))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
     names = "".join(f", `{finding.id}`" for finding in diagnosis.findings)
     heading = f"### deepspeech-tf doctor\n\nVerdict: **{diagnosis.verdict}** (`--device {diagnosis.device}`){names}"
     return f"{heading}\n\n{fence}text\n{body}\n{fence}"
+
+
+def _user_names() -> set[str]:
+    names = {os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME", "SUDO_USER")}
+    with contextlib.suppress(KeyError, OSError, ImportError):  # a container's user may have no name
+        names.add(getpass.getuser())
+    return names
+
+
+def _host_names() -> set[str]:
+    names = {socket.gethostname(), os.environ.get("HOSTNAME", "")}
+    return names | {name.partition(".")[0] for name in names}
+
+
+def redact(text: str) -> str:
+    """Take what identifies a person or a machine out of text that will be posted in public."""
+    # TensorFlow's errors are quoted, and anything can end up in those.
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= 6:
+            text = text.replace(value, "<secret>")
+    text = re.sub(r"(?<=://)[^/\s@]+@", "<secret>@", text)
+    home = os.path.expanduser("~").rstrip("/\\")
+    if home:
+        text = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", text)
+    # Other people's folders, and Windows's as WSL2 sees them, whose names may hold spaces.
+    text = re.sub(r"([/\\](?:home|Users)[/\\])(?:[^/\\:\n]+(?=[/\\])|[\w.-]+)", r"\1<user>", text)
+    for names, mask in ((_host_names(), "<host>"), (_user_names(), "<user>")):
+        for name in sorted(names, key=len, reverse=True):
+            if len(name) > 1 and name.lower() not in _COMMON_NAMES:
+                text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mask, text)
+    return re.sub(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*", r"\1-<uuid>", text)

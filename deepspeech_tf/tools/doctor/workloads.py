@@ -77,11 +77,13 @@ def confident_batch(confidence: float, frames: int) -> list[np.ndarray]:
     return [_noise(random, frames, BATCH, CLASSES) + lead, lengths, labels, lengths // 5]
 
 
-def losses_and_gradient(logits: Any, *targets: Any, use_cudnn: bool) -> list[tf.Tensor]:
+def losses_and_gradient(
+    logits: Any, lengths: Any, labels: Any, label_lengths: Any, *, use_cudnn: bool
+) -> list[tf.Tensor]:
     logits = tf.convert_to_tensor(logits)
     with tf.GradientTape() as tape:
         tape.watch(logits)
-        losses = ctc_loss(logits, *targets, use_cudnn=use_cudnn)
+        losses = ctc_loss(logits, lengths, labels, label_lengths, use_cudnn)
     return [losses, tape.gradient(losses, logits)]
 
 

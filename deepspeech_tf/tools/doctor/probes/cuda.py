@@ -6,11 +6,11 @@ import os
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from deepspeech_tf.tools.doctor import child
-from deepspeech_tf.tools.doctor.probes import host, loader
+from deepspeech_tf.tools.doctor.probes import host
 
 # CUresult and CUdevice_attribute, from cuda.h.
 STUB_LIBRARY, NO_DEVICE, INVALID_DEVICE = 34, 100, 101
@@ -19,6 +19,7 @@ _MULTIPROCESSOR_COUNT, _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16,
 MODE_PROHIBITED, MODE_EXCLUSIVE = 2, 3
 MIN_CORES_VARIABLE = "TF_MIN_GPU_MULTIPROCESSOR_COUNT"
 _DEFAULT_MIN_CORES = 8
+_RTLD_DI_LINKMAP = 2  # from dlfcn.h
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,9 @@ class CudaCard:
     index: int  # CUDA's, after CUDA_VISIBLE_DEVICES
     name: str
     uuid: str  # without NVML's "GPU-" or "MIG-"
-    major: int
-    minor: int
+    capability: tuple[int, int]
     multiprocessors: int
     compute_mode: int
-
-    @property
-    def capability(self) -> tuple[int, int]:
-        return self.major, self.minor
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
@@ -46,7 +42,7 @@ def min_cores(cards: Sequence[CudaCard], variables: Mapping[str, str]) -> int:
 
 
 def listed_by_tensorflow(cards: Sequence[CudaCard], variables: Mapping[str, str] = os.environ) -> list[CudaCard]:
-    """In the order of its numbers, which are those of --gpus."""
+    """The cards that TensorFlow does not skip. Their places in this list are the numbers of --gpus."""
     return [card for card in cards if card.multiprocessors >= min_cores(cards, variables)]
 
 
@@ -94,30 +90,22 @@ class Cuda:
 
 
 def probe(patience_s: float = child.PATIENCE_S) -> Cuda:
-    answer = child.ask(__name__, patience_s=patience_s)
-    facts = answer.facts
-    plain = ("path", "real_path", "load_error", "code", "code_name")
-    return Cuda(
-        **{name: facts[name] for name in plain if name in facts},
-        version=loader.cuda_version(facts["version"]) if facts.get("version") else None,
-        cards=tuple(CudaCard(**card) for card in facts.get("cards", ())),
-        closed_nodes=tuple(Node(**node) for node in facts.get("closed_nodes", ())),
-        failure=answer.failure,
-    )
+    answer = child.ask(_in_child, patience_s=patience_s)
+    return Cuda(**answer.facts, failure=answer.failure)
 
 
-def in_child(send: child.Send) -> None:
+def _in_child(send: child.Send) -> None:
     send(stage="loading libcuda.so.1")
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
         send(load_error=str(error))
         return
-    path = loader.path_of(driver)
+    path = path_of(driver)
     send(path=path, real_path=os.path.realpath(path), stage="calling cuDriverGetVersion")
     number = ctypes.c_int()
     if hasattr(driver, "cuDriverGetVersion") and driver.cuDriverGetVersion(ctypes.byref(number)) == 0:
-        send(version=number.value or None)
+        send(version=cuda_version(number.value) if number.value else None)
     send(stage="calling cuInit")
     code = driver.cuInit(0)
     send(code=code)
@@ -126,11 +114,11 @@ def in_child(send: child.Send) -> None:
         if hasattr(driver, "cuGetErrorName") and driver.cuGetErrorName(code, ctypes.byref(name)) == 0:
             send(code_name=(name.value or b"").decode())
         send(stage="opening the device files")
-        send(closed_nodes=[asdict(node) for node in map(_try_node, host.gpu_nodes()) if node])
+        send(closed_nodes=tuple(node for node in map(_try_node, host.gpu_nodes()) if node))
         return
     send(stage="listing CUDA's devices")
     _call(driver, "cuDeviceGetCount", ctypes.byref(number))
-    send(cards=[asdict(_card(driver, index)) for index in range(number.value)])
+    send(cards=tuple(_card(driver, index) for index in range(number.value)))
 
 
 def _call(driver: ctypes.CDLL, function: str, *arguments: Any) -> None:
@@ -155,7 +143,9 @@ def _card(driver: ctypes.CDLL, index: int) -> CudaCard:
         index,
         name.value.decode(errors="replace"),
         str(uuid.UUID(bytes=identity.raw)) if known else "",
-        *map(attribute, (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT, _COMPUTE_MODE)),
+        (attribute(_CAPABILITY_MAJOR), attribute(_CAPABILITY_MINOR)),
+        attribute(_MULTIPROCESSOR_COUNT),
+        attribute(_COMPUTE_MODE),
     )
 
 
@@ -169,3 +159,19 @@ def _try_node(name: str) -> Node | None:
     except OSError:
         pass  # not a matter of permission; cuInit's own code describes it better
     return None
+
+
+class _LinkMap(ctypes.Structure):
+    _fields_ = (("l_addr", ctypes.c_void_p), ("l_name", ctypes.c_char_p))  # the start of <link.h>'s link_map
+
+
+def path_of(library: ctypes.CDLL) -> str:
+    """The path as the loader found it, with links left as they are, so its folder is the one searched."""
+    entry = ctypes.POINTER(_LinkMap)()
+    ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_LINKMAP, ctypes.byref(entry))
+    return os.path.abspath(os.fsdecode(entry.contents.l_name))
+
+
+def cuda_version(number: int) -> tuple[int, int]:
+    """CUDA writes 12.4 as 12040."""
+    return number // 1000, number % 1000 // 10

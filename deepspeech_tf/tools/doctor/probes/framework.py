@@ -25,19 +25,12 @@ class Framework:
 
 
 def probe(patience_s: float = child.PATIENCE_S, with_gpus: bool = True) -> Framework:
-    answer = child.ask(__name__, ["gpus" if with_gpus else "cpu"], patience_s)
-    facts = answer.facts
-    plain = ("version", "keras_version", "computes", "io_version", "io_error", "io_compiled")
-    return Framework(
-        **{name: facts[name] for name in plain if name in facts},
-        gpus=tuple(facts.get("gpus", ())),
-        failure=answer.failure,
-        log=answer.log,
-    )
+    answer = child.ask(_in_child, "gpus" if with_gpus else "cpu", patience_s=patience_s)
+    return Framework(**answer.facts, failure=answer.failure, log=answer.log)
 
 
-def in_child(send: child.Send, devices: str) -> None:
-    os.environ.update(TF_CPP_MIN_LOG_LEVEL="0", KERAS_BACKEND="tensorflow")  # the log is a second witness
+def _in_child(send: child.Send, devices: str) -> None:
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="0", KERAS_BACKEND="tensorflow")  # its log may name a cause
     if devices == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     send(stage="importing TensorFlow")
@@ -48,7 +41,7 @@ def in_child(send: child.Send, devices: str) -> None:
 
     send(keras_version=keras.__version__, stage=LISTING)
     details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    send(gpus=[each.get("device_name", "GPU") for each in details], stage="computing on the CPU")
+    send(gpus=tuple(each.get("device_name", "GPU") for each in details), stage="computing on the CPU")
     tf.config.set_visible_devices([], "GPU")  # claims no GPU memory, which is being measured meanwhile
     product = tf.matmul([[1.0, 2.0]], [[3.0], [4.0]]).numpy().tolist()
     if product != [[11.0]]:

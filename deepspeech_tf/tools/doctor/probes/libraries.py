@@ -1,17 +1,21 @@
-"""The CUDA libraries that TensorFlow needs, looked for where it looks. Needs neither a GPU nor a driver."""
+"""The installed TensorFlow and the CUDA libraries that it needs, looked for where it looks.
+
+Needs neither a GPU nor a driver, and does not import TensorFlow.
+"""
 
 import ctypes
+import importlib.machinery
 import os
 import re
 import shutil
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from deepspeech_tf.tools.doctor import child
-from deepspeech_tf.tools.doctor.probes import host, loader
-from deepspeech_tf.tools.doctor.probes.build import Build
+from deepspeech_tf.tools.doctor.probes import cuda, host
 
+_DISTRIBUTION = re.compile(r"(tensorflow(?:_(?:cpu|gpu|intel|macos|rocm|aarch64))?|tf_nightly(?:_cpu)?)-(.+)")
 CUDNN = "libcudnn.so.9"
 NCCL = "libnccl.so.2"
 # TensorFlow registers no GPU unless all seven load. Each with its folder under site-packages/nvidia.
@@ -25,6 +29,44 @@ REQUIRED = {
     CUDNN: "cudnn",
 }
 _SYSTEM_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/cuda/lib64")
+
+
+@dataclass(frozen=True)
+class Build:
+    """What TensorFlow was built for. The defaults are 2.22's, for an installation that lacks its headers."""
+
+    folder: str = ""  # empty if TensorFlow is not installed
+    distributions: tuple[tuple[str, str], ...] = ()  # name and version of each package that claims the folder
+    with_cuda: bool = True
+    cuda: tuple[int, ...] = (12, 5, 1)
+    cudnn: tuple[int, ...] = (9, 10)
+    capabilities: tuple[tuple[int, int], ...] = ((6, 0), (7, 0), (8, 0), (8, 9), (9, 0))
+
+
+def read_build() -> Build:
+    spec = importlib.machinery.PathFinder.find_spec("tensorflow")
+    if spec is None or spec.origin is None:
+        return Build()
+    folder = Path(spec.origin).parent
+    names = (_DISTRIBUTION.fullmatch(path.stem) for path in sorted(folder.parent.glob("t*.dist-info")))
+    # build_info says only whether CUDA is built in. The versions are in the headers.
+    flags = host.read(folder / "python/platform/build_info.py")
+    config = host.read(folder / "include/third_party/gpus/cuda/cuda_config.h")
+    cudnn = host.read(folder / "include/third_party/gpus/cudnn/include/cudnn_version.h")
+    capabilities = tuple(divmod(number, 10) for number in _numbers(config, "TF_CUDA_COMPUTE_CAPABILITIES"))
+    return Build(
+        folder=str(folder),
+        distributions=tuple((name[1].replace("_", "-"), name[2]) for name in names if name),
+        with_cuda=not re.search(r"is_cuda_build\W+False", flags),
+        cuda=_numbers(config, "TF_CUDA_VERSION") or Build.cuda,
+        cudnn=_numbers(cudnn, "CUDNN_MAJOR") + _numbers(cudnn, "CUDNN_MINOR") or Build.cudnn,
+        capabilities=capabilities or Build.capabilities,
+    )
+
+
+def _numbers(header: str, macro: str) -> tuple[int, ...]:
+    line = re.search(rf"^#define {macro} (.*)", header, re.MULTILINE)
+    return tuple(map(int, re.findall(r"\d+", line[1]))) if line else ()
 
 
 @dataclass(frozen=True)
@@ -49,7 +91,7 @@ class Libraries:
     ptxas: str = ""
     libdevice: str = ""
     failure: child.Failure | None = None
-    nccl: Library | None = None  # tried only beside several cards
+    nccl_error: str = ""  # NCCL is tried only beside several cards
 
     @property
     def broken(self) -> list[Library]:
@@ -62,17 +104,14 @@ class Libraries:
 
 def probe(build: Build, patience_s: float = child.PATIENCE_S, with_nccl: bool = False) -> Libraries:
     packages = Path(build.folder).parent / "nvidia"
-    answer = child.ask(__name__, [str(packages), *[NCCL] * with_nccl], patience_s)
-    found = (answer.facts[name] for name in REQUIRED if name in answer.facts)
+    answer = child.ask(_in_child, str(packages), NCCL if with_nccl else "", patience_s=patience_s)
     preferred = [Path(each) for each in re.findall(r"--xla_gpu_cuda_data_dir=(\S+)", os.environ.get("XLA_FLAGS", ""))]
     toolkits = _toolkits(Path(build.folder))
     return Libraries(
-        tuple(Library(**{**each, "version": tuple(each["version"])}) for each in found),
-        cudnn_cuda=answer.facts.get("cudnn_cuda"),
+        **answer.facts,
         ptxas=_first(preferred, "bin/ptxas") or shutil.which("ptxas") or _first(toolkits, "bin/ptxas"),
         libdevice=_first([*preferred, *toolkits], "nvvm/libdevice/libdevice.10.bc"),
         failure=answer.failure,
-        nccl=Library(NCCL, error=answer.facts[NCCL]) if NCCL in answer.facts else None,
     )
 
 
@@ -89,13 +128,15 @@ def _first(folders: list[Path], name: str) -> str:
     return next((str(folder / name) for folder in folders if os.path.exists(folder / name)), "")
 
 
-def in_child(send: child.Send, packages: str, nccl: str = "") -> None:
+def _in_child(send: child.Send, packages: str, nccl: str) -> None:
     # The loader's order for TensorFlow: LD_LIBRARY_PATH, the RUNPATH of its own library, then the system's.
     searched = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    loaded = []
     for name, package in REQUIRED.items():
         send(stage=f"loading {name}")
         library = _load(name, [*searched, Path(packages, package, "lib")])
-        send(**{name: asdict(library)})
+        loaded.append(library)
+        send(all=tuple(loaded))
         if name == CUDNN and library.path:
             built_for = getattr(ctypes.CDLL(library.path), "cudnnGetCudartVersion", None)
             send(cudnn_cuda=built_for and built_for() // 1000)
@@ -103,9 +144,8 @@ def in_child(send: child.Send, packages: str, nccl: str = "") -> None:
         send(stage=f"loading {nccl}")
         try:
             ctypes.CDLL(_first([*searched, Path(packages, "nccl", "lib")], nccl) or nccl)
-            send(**{nccl: ""})
         except OSError as error:
-            send(**{nccl: str(error)})
+            send(nccl_error=str(error))
 
 
 def _load(name: str, folders: list[Path]) -> Library:
@@ -119,7 +159,7 @@ def _load(name: str, folders: list[Path]) -> Library:
         other = min((str(path) for path in others if not path.name.startswith(name)), default="")
         elsewhere = _first([Path(entry, "nvidia", REQUIRED[name], "lib") for entry in sys.path], name)
         return Library(name, error=str(error), other_series=other, out_of_reach=elsewhere)
-    return Library(name, loader.path_of(library), _version(name, library))
+    return Library(name, cuda.path_of(library), _version(name, library))
 
 
 def _version(name: str, library: ctypes.CDLL) -> tuple[int, ...]:
@@ -131,7 +171,7 @@ def _version(name: str, library: ctypes.CDLL) -> tuple[int, ...]:
         return major, *divmod(rest, 100)
     if hasattr(library, "cudaRuntimeGetVersion") and name.startswith("libcudart"):
         found = library.cudaRuntimeGetVersion(ctypes.byref(value)) == 0
-        return loader.cuda_version(value.value) if found else ()
+        return cuda.cuda_version(value.value) if found else ()
     get_property = getattr(library, f"{name.removeprefix('lib').partition('.')[0]}GetProperty", None)
     if get_property is None:
         return ()

@@ -1,7 +1,7 @@
 """NVML, the library behind nvidia-smi: every card, whatever CUDA_VISIBLE_DEVICES says, and its state."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from deepspeech_tf.tools.doctor import child
@@ -76,17 +76,11 @@ class Nvml:
 
 
 def probe(patience_s: float = child.PATIENCE_S) -> Nvml:
-    answer = child.ask(__name__, patience_s=patience_s)
-    facts = answer.facts
-    cards = []
-    for card in facts.get("cards", ()):
-        holders = tuple(Holder(**holder) for holder in card["holders"])
-        cards.append(NvmlCard(**{**card, "holders": holders, "throttling": tuple(card["throttling"])}))
-    plain = {name: facts[name] for name in ("code", "code_name", "driver_version") if name in facts}
-    return Nvml(**plain, cards=tuple(cards), failure=answer.failure)
+    answer = child.ask(_in_child, patience_s=patience_s)
+    return Nvml(**answer.facts, failure=answer.failure)
 
 
-def in_child(send: child.Send) -> None:
+def _in_child(send: child.Send) -> None:
     send(stage="importing nvidia-ml-py")
     import pynvml
 
@@ -99,7 +93,7 @@ def in_child(send: child.Send) -> None:
         return
     send(code=0, stage="reading the cards through NVML")
     send(driver_version=optional(pynvml.nvmlSystemGetDriverVersion) or "")
-    send(cards=[asdict(_card(index)) for index in range(count)])
+    send(cards=tuple(_card(index) for index in range(count)))
 
 
 def optional(query: Callable[..., Any], *arguments: Any) -> Any:

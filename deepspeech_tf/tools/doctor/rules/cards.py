@@ -1,13 +1,14 @@
-"""Cards that CUDA offers: will each train, and at full speed."""
+"""Cards that CUDA offers: will each train, at full speed, and together with the others."""
 
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 
-from deepspeech_tf.tools.doctor.finding import Finding, Severity, dotted, size
+from deepspeech_tf.tools.doctor.finding import Finding, Severity, dotted, note, problem, size, warning
 from deepspeech_tf.tools.doctor.machine import Machine
 from deepspeech_tf.tools.doctor.probes import cuda
 from deepspeech_tf.tools.doctor.probes.cuda import CudaCard
+from deepspeech_tf.tools.doctor.probes.host import Host
 from deepspeech_tf.tools.doctor.probes.nvml import NvmlCard
 from deepspeech_tf.tools.doctor.rules import fixes, software, visibility
 
@@ -24,6 +25,7 @@ _SLOW_SETTINGS = {
     "CUDA_CACHE_DISABLE": "makes every start compile its kernels again",
     "CUDA_FORCE_PTX_JIT": "makes the driver compile kernels that TensorFlow already has",
 }
+_SMALL_SHARED_MEMORY_BYTES = 256 * 2**20  # Docker gives 64 MiB
 
 
 def in_use(machine: Machine, chosen: Sequence[int] = ()) -> dict[int, CudaCard]:
@@ -46,7 +48,7 @@ def findings(machine: Machine, chosen: Sequence[int] = ()) -> list[Finding]:
         if card not in listed:
             found.append(_skipped(card, cuda.min_cores(offered, variables), "warning" if listed else "error"))
         elif card in used:
-            found += [fault] if (fault := _fault(machine, card)) else _hindrances(machine, card)
+            found += [fault] if (fault := _fault(machine, card)) else _slowdowns(machine, card)
         elif not chosen and (fault := _fault(machine, card)):
             found.append(dataclasses.replace(fault, severity="warning", cause=f"{fault.cause} It is left out."))
     found += [software.cudnn_for_other_cuda(machine), software.compiler_missing(machine)]
@@ -72,11 +74,10 @@ def _fault(machine: Machine, card: CudaCard) -> Finding | None:
     if card.capability < oldest:
         evidence = f"{capability}, and TensorFlow is built for {dotted(oldest)} and later."
         fix = "Use a GTX 10 card or newer, or train with --device cpu."
-        return Finding("card-too-old", "error", f"{card} is too old for this TensorFlow.", evidence, fix)
-    if card.major > newest[0] and card.capability != RTX_50:
-        return Finding(
+        return problem("card-too-old", f"{card} is too old for this TensorFlow.", evidence, fix)
+    if card.capability[0] > newest[0] and card.capability != RTX_50:
+        return problem(
             "no-kernels-for-card",
-            "error",
             f"{card} is too new for this TensorFlow, which would crash at its first operation.",
             f"{capability}, and TensorFlow can compile only for {dotted(RTX_50)} and for up to {dotted(newest)}.",
             "Use another card, such as an H100 or one of the RTX series, or train with --device cpu.",
@@ -84,18 +85,16 @@ def _fault(machine: Machine, card: CudaCard) -> Finding | None:
     # For its newest generation the wheel holds only PTX, which the driver compiles and must be new enough to read.
     served, needed = machine.cuda.version, machine.build.cuda[:2]
     if card.capability >= newest and served and served < needed:
-        return Finding(
+        return problem(
             "driver-too-old",
-            "error",
             f"The NVIDIA driver is too old to run this TensorFlow on {card}.",
             f"{capability}, for which the driver must compile kernels of CUDA {dotted(needed)}. "
             f"Driver {machine.driver_version} serves CUDA up to {dotted(served)}.",
             fixes.install_driver(machine.host, "555 or later"),
         )
     if cudnn and card.capability < TURING and cudnn.version >= FIRST_CUDNN_WITHOUT_PASCAL:
-        return Finding(
+        return problem(
             "cudnn-too-new",
-            "error",
             f"The installed cuDNN no longer supports {card}, so every LSTM and convolution would fail.",
             f"{capability}. {cudnn.path} is {dotted(cudnn.version)}, and cuDNN needs 7.5 since 9.11.",
             software.replace_cudnn(machine.host, cudnn),
@@ -103,19 +102,17 @@ def _fault(machine: Machine, card: CudaCard) -> Finding | None:
     if card.compute_mode == cuda.MODE_PROHIBITED:
         command = f"sudo nvidia-smi --id=GPU-{card.uuid} --compute-mode=DEFAULT"
         fix = fixes.steps("Allow it:", command)
-        return Finding("compute-prohibited", "error", f"{card} may not compute.", "Its mode is Prohibited.", fix)
+        return problem("compute-prohibited", f"{card} may not compute.", "Its mode is Prohibited.", fix)
     if state is None or state.free_bytes is None or _held_by_us(state):
         return None
     # The MPS server holds an exclusive card on behalf of all its clients.
     rivals = [holder for holder in state.holders if not holder.name.startswith("nvidia-cuda-mps")]
     if card.compute_mode == cuda.MODE_EXCLUSIVE and rivals:
         cause = f"{card} takes one process at a time, and may be taken."
-        return Finding(
-            "card-taken", "warning", cause, memory_use(state), "Wait for it to end, or leave it out with --gpus."
-        )
+        return warning("card-taken", cause, memory_use(state), "Wait for it to end, or leave it out with --gpus.")
     if state.free_bytes < NO_ROOM_BYTES:
         fix = "Close those programs, or wait for them."
-        return Finding("memory-held", "error", f"Other programs fill {card}.", memory_use(state), fix)
+        return problem("memory-held", f"Other programs fill {card}.", memory_use(state), fix)
     return None
 
 
@@ -137,12 +134,11 @@ def memory_use(state: NvmlCard) -> str:
     return text
 
 
-def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
+def _slowdowns(machine: Machine, card: CudaCard) -> Iterator[Finding]:
     state, newest = machine.nvml.card(card.uuid), max(machine.build.capabilities)
-    if card.major > newest[0]:
-        yield Finding(
+    if card.capability[0] > newest[0]:
+        yield warning(
             "kernels-compiled-at-start",
-            "warning",
             f"{card} is newer than this TensorFlow, so the first start compiles for up to 30 minutes.",
             f"Its compute capability is {dotted(card.capability)}; the newest built in is {dotted(newest)}.",
             fixes.steps(
@@ -151,9 +147,8 @@ def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
             ),
         )
     if card.capability < VOLTA:
-        yield Finding(
+        yield note(
             "no-tensor-cores",
-            "info",
             f"{card} has no tensor cores, so mixed precision will not speed it up.",
             f"Its compute capability is {dotted(card.capability)}, and tensor cores came with 7.0.",
             "Train in float32, the default.",
@@ -162,7 +157,7 @@ def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
         return
     if state.total_bytes and (state.used_bytes or 0) - _held_by_us(state) > state.total_bytes * HELD_SHARE:
         fix = "Close those programs, or lower --train_batch_size if memory runs out."
-        yield Finding("memory-held", "warning", f"Other programs hold memory on {card}.", memory_use(state), fix)
+        yield warning("memory-held", f"Other programs hold memory on {card}.", memory_use(state), fix)
     if state.throttling:
         heat = f", at {state.temperature_c} °C" if state.temperature_c else ""
         clocks = f"It runs at {state.clock_mhz} of {state.max_clock_mhz} MHz{heat}."
@@ -170,7 +165,7 @@ def _hindrances(machine: Machine, card: CudaCard) -> Iterator[Finding]:
         if state.throttling == ("clocks set low",):
             fix = fixes.steps("Restore its clocks:", "sudo nvidia-smi -rac; sudo nvidia-smi -rgc")
         cause = f"{card} is slowed down: {', '.join(state.throttling)}."
-        yield Finding("throttled", "warning", cause, clocks if state.clock_mhz else "NVML says so.", fix)
+        yield warning("throttled", cause, clocks if state.clock_mhz else "NVML says so.", fix)
 
 
 def _settings(machine: Machine) -> Iterator[Finding]:
@@ -178,17 +173,62 @@ def _settings(machine: Machine) -> Iterator[Finding]:
     for name, effect in _SLOW_SETTINGS.items():
         if host.variables.get(name) == "1":
             fix = fixes.steps("Unset it:", f"unset {name}")
-            yield Finding("slow-setting", "warning", f"{name} {effect}.", f"{name}=1.", fix)
+            yield warning("slow-setting", f"{name} {effect}.", f"{name}=1.", fix)
     flags = host.variables.get("TF_XLA_FLAGS", "")
     if any(f"--tf_xla_auto_jit={level}" in flags for level in ("1", "2", "fusible")):
         cause = "TF_XLA_FLAGS makes TensorFlow compile again for every new clip length."
         fix = fixes.steps("Unset it:", "unset TF_XLA_FLAGS")
-        yield Finding("slow-setting", "warning", cause, f"TF_XLA_FLAGS={flags}.", fix)
+        yield warning("slow-setting", cause, f"TF_XLA_FLAGS={flags}.", fix)
     if host.cpu_quota is not None and host.cpu_quota < 2:
-        yield Finding(
+        yield warning(
             "cpu-quota",
-            "warning",
             "A CPU quota may leave the GPU waiting for its input.",
             f"This process may use {host.cpu_quota:g} CPU cores.",
             "Raise the limit to 4 or so (Docker: --cpus 4).",
         )
+
+
+def of_several(machine: Machine, used: Sequence[CudaCard], with_others: bool) -> Iterator[Finding]:
+    """What hinders only GPUs that work together: the `used` ones, and `with_others` those of other processes."""
+    host, offered = machine.host, len(machine.cuda.cards)
+    instances = sum(card.mig_instances or 0 for card in machine.nvml.cards)
+    if instances > offered and "CUDA_VISIBLE_DEVICES" not in host.variables:
+        yield warning(
+            "mig-instances-unused",
+            "Not every MIG instance can be used by one process.",
+            f"NVML lists {instances} instances, and CUDA offers {offered}.",
+            "Use one larger instance, or a whole card.",
+        )
+    if len(used) < 2 and not with_others:
+        return
+    if error := machine.libraries.nccl_error:
+        fix = fixes.steps("Install it:", fixes.pip("install", "nvidia-nccl-cu12"))
+        yield warning("nccl-missing", "NCCL, which joins the GPUs, does not load.", f"{error}.", fix)
+    if host.shared_memory_bytes is not None and host.shared_memory_bytes < _SMALL_SHARED_MEMORY_BYTES:
+        evidence = f"/dev/shm has {size(host.shared_memory_bytes)} free."
+        yield warning(
+            "shared-memory-small", "NCCL may run out of shared memory.", evidence, fixes.more_shared_memory(host)
+        )
+    if not _names_an_interface(host):
+        yield warning(
+            "nccl-interface",
+            "NCCL_SOCKET_IFNAME names no network interface of this machine, so NCCL cannot start.",
+            f"NCCL_SOCKET_IFNAME={host.variables['NCCL_SOCKET_IFNAME']}. There are: {', '.join(host.interfaces)}.",
+            "Name the one that reaches the other machines, or unset it.",
+        )
+    if len({card.name for card in used}) > 1:
+        yield warning(
+            "cards-differ",
+            "The GPUs are not alike, so the slowest sets the pace and the smallest the batch size.",
+            f"{', '.join(map(str, used))}.",
+            "If one is much the weaker, leave it out with --gpus.",
+        )
+
+
+def _names_an_interface(host: Host) -> bool:
+    """The variable lists prefixes, or whole names after "=". After "^" it lists those to avoid."""
+    typed = host.variables.get("NCCL_SOCKET_IFNAME", "")
+    if not typed or typed.startswith("^") or not host.interfaces:
+        return True
+    names = tuple(typed.removeprefix("=").split(","))
+    return any(each in names if typed.startswith("=") else each.startswith(names) for each in host.interfaces)

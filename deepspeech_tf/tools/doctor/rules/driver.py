@@ -3,21 +3,85 @@
 import os
 from collections.abc import Callable
 
-from deepspeech_tf.tools.doctor.finding import Finding, dotted
+from deepspeech_tf.tools.doctor.finding import Finding, dotted, note, problem
 from deepspeech_tf.tools.doctor.machine import Machine
 from deepspeech_tf.tools.doctor.probes import cuda, nvml
-from deepspeech_tf.tools.doctor.rules import fixes, hardware, visibility
+from deepspeech_tf.tools.doctor.rules import fixes, visibility
 
 LAST_BRANCH_FOR_PASCAL = 580
 
 
 def first_broken_link(machine: Machine) -> Finding | None:
-    """None if CUDA offers a card and NVML starts. Then nothing below matters: hardware can be hidden."""
+    """None if CUDA offers a card and NVML starts, even if the PCI bus shows none: containers and WSL2 hide it."""
     if machine.cuda.cards:
         return _driver_too_old(machine) or _nvml_fails(machine)
     if machine.host.platform != "linux" or not machine.gpu_present:
-        return hardware.no_gpu(machine)
+        return _no_gpu(machine)
     return next(filter(None, (rule(machine) for rule in _CHAIN)), None) or _cuda_fails(machine)
+
+
+def _no_gpu(machine: Machine) -> Finding:
+    host = machine.host
+    if host.platform == "win32":
+        return Finding(
+            "native-windows",
+            "error" if host.windows_driver else "info",
+            "TensorFlow cannot use a GPU on native Windows.",
+            f"That ended with 2.10. Windows has {'an' if host.windows_driver else 'no'} NVIDIA driver.",
+            fixes.steps("With an NVIDIA card, work inside WSL2:", "wsl --install"),
+        )
+    if host.platform == "darwin":
+        cause = "TensorFlow has no CUDA build for macOS."
+        return note("macos", cause, "This is a Mac.", "Train on the CPU, or on a Linux machine.")
+    if host.container:
+        return note(
+            "container-without-gpu",
+            "This container has no NVIDIA GPU. If its host has one, it was started without --gpus all.",
+            "There is no NVIDIA device file, driver or PCI card.",
+            fixes.start_container_with_gpu(host),
+        )
+    if host.wsl:
+        return note(
+            "wsl-no-driver",
+            "Windows passes no NVIDIA GPU to WSL: there is none, or it has no driver.",
+            "/usr/lib/wsl/lib/libcuda.so.1 does not exist.",
+            fixes.install_driver(host),
+        )
+    return note(
+        "no-gpu",
+        "This machine has no NVIDIA GPU.",
+        "There is no NVIDIA card on the PCI bus, and no NVIDIA driver.",
+        "Train on the CPU, or use a machine with an NVIDIA card.",
+    )
+
+
+def _card_too_old(machine: Machine) -> Finding | None:
+    cards = machine.host.pci_cards
+    if not cards or any(card.generation != "Maxwell or older" for card in cards):
+        return None
+    return problem(
+        "card-too-old",
+        "The card is too old for this TensorFlow, whatever the driver.",
+        f"{cards[0]}. TensorFlow needs compute capability {dotted(min(machine.build.capabilities))}.",
+        "Use a GTX 10 card or newer, or train with --device cpu.",
+    )
+
+
+def _card_lost(machine: Machine) -> Finding | None:
+    reasons = {
+        nvml.GPU_IS_LOST: "has fallen off the bus",
+        nvml.RESET_REQUIRED: "needs a reset",
+        nvml.INSUFFICIENT_POWER: "lacks a power cable",
+    }
+    for code in (machine.nvml.code, *(card.code for card in machine.nvml.cards)):
+        if code in reasons:
+            return problem(
+                "card-lost",
+                f"The GPU {reasons[code]}.",
+                f"NVML returns {code}. {machine.cuda}",
+                "Reboot. If it happens again, check the card's power cables, seating and cooling.",
+            )
+    return None
 
 
 def _driver_crashes(machine: Machine) -> Finding | None:
@@ -27,20 +91,17 @@ def _driver_crashes(machine: Machine) -> Finding | None:
     if failure.hung:
         fix = 'Reboot; "sudo dmesg | grep NVRM" shows what the driver says. If it is only slow to wake:'
         fix = fixes.steps(fix, "sudo nvidia-smi --persistence-mode=1")
-        return Finding("driver-hangs", "error", "The NVIDIA driver does not answer.", str(failure), fix)
+        return problem("driver-hangs", "The NVIDIA driver does not answer.", str(failure), fix)
     evidence = f"{failure} The library is {machine.cuda.path or 'libcuda.so.1'}."
     fix = f"Reboot. If that does not help: {fixes.install_driver(machine.host)}"
-    return Finding("driver-crashes", "error", "The NVIDIA driver's library crashes.", evidence, fix)
+    return problem("driver-crashes", "The NVIDIA driver's library crashes.", evidence, fix)
 
 
 def _wrong_libcuda(machine: Machine) -> Finding | None:
     host, driver = machine.host, machine.cuda
     folder = os.path.basename(os.path.dirname(driver.real_path))
     if driver.code == cuda.STUB_LIBRARY or folder == "stubs":
-        name, cause = (
-            "stub-libcuda",
-            "A stub libcuda, which is only meant for linking, hides the real driver.",
-        )
+        name, cause = "stub-libcuda", "A stub libcuda, which is only meant for linking, hides the real driver."
     elif driver.code == cuda.COMPAT_NOT_SUPPORTED or (folder == "compat" and driver.code == cuda.DRIVER_MISMATCH):
         name, cause = "compat-libcuda", "A forward-compatibility libcuda does not suit this card or driver."
     else:
@@ -53,7 +114,7 @@ def _wrong_libcuda(machine: Machine) -> Finding | None:
         fix += 'then run "sudo ldconfig".'
     if host.container and not host.has_gpu_nodes:
         fix += f"\nThis container also has no GPU device file. {fixes.start_container_with_gpu(host)}"
-    return Finding(name, "error", cause, str(driver), fix)
+    return problem(name, cause, str(driver), fix)
 
 
 def _wsl(machine: Machine) -> Finding | None:
@@ -64,11 +125,10 @@ def _wsl(machine: Machine) -> Finding | None:
         absent = "/usr/lib/wsl/lib/libcuda.so.1" if host.has_gpu_nodes else "/dev/dxg"
         fix = f'{fixes.install_driver(host)} It needs WSL 2 ("wsl --update") and Windows build 19044 or later.'
         evidence = f"{absent} does not exist. {driver}"
-        return Finding("wsl-no-driver", "error", "Windows passes no NVIDIA GPU to WSL.", evidence, fix)
+        return problem("wsl-no-driver", "Windows passes no NVIDIA GPU to WSL.", evidence, fix)
     if driver.path and "/usr/lib/wsl/" not in driver.real_path:
-        return Finding(
+        return problem(
             "wsl-linux-driver",
-            "error",
             "A Linux NVIDIA driver inside WSL2 hides the one that Windows provides.",
             f"{driver} The right one is /usr/lib/wsl/lib/libcuda.so.1.",
             fixes.steps(
@@ -87,9 +147,8 @@ def _driver_too_new(machine: Machine) -> Finding | None:
     branch = version.partition(".")[0]
     if not host.open_module and not (branch.isdigit() and int(branch) > LAST_BRANCH_FOR_PASCAL):
         return None
-    return Finding(
+    return problem(
         "driver-too-new",
-        "error",
         "The NVIDIA driver does not support this card.",
         f"{cards[0]}; driver {version}{' with the open kernel module' if host.open_module else ''}.",
         fixes.install_driver(host),
@@ -108,7 +167,7 @@ def _version_mismatch(machine: Machine) -> Finding | None:
     if host.container:
         fix = "Reboot the host. If the image holds an NVIDIA driver, remove it: the host's is passed in."
     cause = "The driver's libraries do not match its loaded kernel module, as after a driver update."
-    return Finding("driver-mismatch", "error", cause, f"{versions}{driver} {machine.nvml}", fix)
+    return problem("driver-mismatch", cause, f"{versions}{driver} {machine.nvml}", fix)
 
 
 def _driver_too_old(machine: Machine) -> Finding | None:
@@ -116,9 +175,8 @@ def _driver_too_old(machine: Machine) -> Finding | None:
     if version is None or version[0] >= needed:
         return None
     release = f"Driver {machine.driver_version}" if machine.driver_version else "The driver"
-    return Finding(
+    return problem(
         "driver-too-old",
-        "error",
         "The NVIDIA driver is too old for this TensorFlow.",
         f"{release} serves CUDA up to {dotted(version)}, and TensorFlow needs "
         f"CUDA {needed}, which came with driver 525.",
@@ -134,10 +192,10 @@ def _module_not_loaded(machine: Machine) -> Finding | None:
     cards = "".join(f"{card}, held by {card.driver or 'no driver'}. " for card in host.pci_cards)
     if "nouveau" in holders:
         cause = "The card is held by nouveau, the free driver, which has no CUDA."
-        return Finding("nouveau", "error", cause, cards.strip(), fixes.install_driver(host))
+        return problem("nouveau", cause, cards.strip(), fixes.install_driver(host))
     if "vfio-pci" in holders:
         fix = "Train in that virtual machine, or remove the vfio-pci setting from /etc/modprobe.d and reboot."
-        return Finding("vfio", "error", "The card is reserved for a virtual machine.", cards.strip(), fix)
+        return problem("vfio", "The card is reserved for a virtual machine.", cards.strip(), fix)
     if host.module_version or host.has_gpu_nodes:
         return None
     if not host.pci_cards and machine.nvml.code != nvml.DRIVER_NOT_LOADED:
@@ -145,18 +203,16 @@ def _module_not_loaded(machine: Machine) -> Finding | None:
     evidence = f"{cards}/proc/driver/nvidia/version does not exist. {machine.cuda} {machine.nvml}"
     if not machine.cuda.path and not machine.nvml.loaded:
         cause = f"There is an NVIDIA card, but {'the host has ' if host.container else ''}no NVIDIA driver."
-        return Finding("no-driver", "error", cause, evidence, fixes.install_driver(host))
+        return problem("no-driver", cause, evidence, fixes.install_driver(host))
     if host.secure_boot:
-        return Finding(
+        return problem(
             "secure-boot",
-            "error",
             "The NVIDIA kernel module is not loaded, most likely because Secure Boot refuses it.",
             f"Secure Boot is on. {evidence}",
             f"Use a signed module, or turn Secure Boot off in the firmware. {fixes.install_driver(host)}",
         )
-    return Finding(
+    return problem(
         "module-not-loaded",
-        "error",
         "The NVIDIA driver is installed, but its kernel module is not loaded, as after a kernel update.",
         evidence,
         fixes.steps(
@@ -179,16 +235,15 @@ def _libcuda_missing(machine: Machine) -> Finding | None:
     else:
         fix = fixes.install_driver(host)
     cause = f"The driver's CUDA library {'is not installed' if driver.missing else 'does not load'}."
-    return Finding("libcuda-missing", "error", cause, f"{driver} {machine.nvml}", fix)
+    return problem("libcuda-missing", cause, f"{driver} {machine.nvml}", fix)
 
 
 def _mig_without_instance(machine: Machine) -> Finding | None:
     cards = machine.nvml.cards
     if not cards or any(card.mig_instances != 0 for card in cards):
         return None
-    return Finding(
+    return problem(
         "mig-without-instance",
-        "error",
         "The card is in MIG mode, and no instance of it is assigned to you.",
         f"{cards[0].name} has MIG on and no instance. {machine.cuda}",
         'Ask the administrator for an instance, and put its MIG-... name from "nvidia-smi -L" in CUDA_VISIBLE_DEVICES.',
@@ -200,14 +255,12 @@ def _fabric_not_ready(machine: Machine) -> Finding | None:
         return None
     fix = fixes.steps("Start it on the host:", "sudo systemctl enable --now nvidia-fabricmanager")
     cause = "The system is not ready: a machine with NVSwitch needs NVIDIA's fabric manager running."
-    return Finding("fabric-not-ready", "error", cause, str(machine.cuda), fix)
+    return problem("fabric-not-ready", cause, str(machine.cuda), fix)
 
 
 def _uvm_broken(machine: Machine) -> Finding | None:
     host = machine.host
-    if machine.cuda.code != cuda.UNKNOWN or host.wsl:
-        return None
-    if not machine.nvml.cards:
+    if machine.cuda.code != cuda.UNKNOWN or host.wsl or not machine.nvml.cards:
         return None
     evidence = f"{machine.cuda} {machine.nvml}"
     command = "sudo modprobe -r nvidia_uvm && sudo modprobe nvidia_uvm"
@@ -215,7 +268,7 @@ def _uvm_broken(machine: Machine) -> Finding | None:
         evidence, command = f"{evidence} /dev/nvidia-uvm does not exist.", "sudo nvidia-modprobe -c 0 -u"
     advice = "Run this on the host and start the container again" if host.container else "Run this"
     cause = "The driver's nvidia_uvm module is missing, or was broken by suspending the machine."
-    return Finding("uvm-broken", "error", cause, evidence, fixes.steps(f"{advice}, or reboot:", command))
+    return problem("uvm-broken", cause, evidence, fixes.steps(f"{advice}, or reboot:", command))
 
 
 def _nvml_fails(machine: Machine) -> Finding | None:
@@ -223,7 +276,7 @@ def _nvml_fails(machine: Machine) -> Finding | None:
     host, management = machine.host, machine.nvml
     if not management.code and not (management.failure and management.failure.stage == nvml.STARTING):
         return None
-    if known := hardware.card_lost(machine) or _version_mismatch(machine) or visibility.no_access(machine):
+    if known := _card_lost(machine) or _version_mismatch(machine) or visibility.no_access(machine):
         return known
     if host.container:
         fix = fixes.start_container_with_all_of_the_driver()
@@ -232,7 +285,7 @@ def _nvml_fails(machine: Machine) -> Finding | None:
     else:
         fix = fixes.install_driver(host)
     cause = "CUDA works, but TensorFlow also needs the driver's libnvidia-ml.so.1 (NVML), which does not."
-    return Finding("nvml-fails", "error", cause, f"{machine.cuda} {management}", fix)
+    return problem("nvml-fails", cause, f"{machine.cuda} {management}", fix)
 
 
 def _cuda_fails(machine: Machine) -> Finding:
@@ -247,13 +300,13 @@ def _cuda_fails(machine: Machine) -> Finding:
         fix += " After a suspend, reloading the nvidia_uvm module is enough."
     if host.container and not host.has_gpu_nodes:
         fix += f"\nThis container also has no GPU device file. {fixes.start_container_with_gpu(host)}"
-    return Finding("cuda-fails", "error", cause, f"{machine.cuda} {machine.nvml}", fix)
+    return problem("cuda-fails", cause, f"{machine.cuda} {machine.nvml}", fix)
 
 
 # From the hardware upwards, except that a stub or a crash comes early: it makes the later evidence worthless.
 _CHAIN: tuple[Callable[[Machine], Finding | None], ...] = (
-    hardware.card_too_old,
-    hardware.card_lost,
+    _card_too_old,
+    _card_lost,
     _driver_crashes,
     _wrong_libcuda,
     _wsl,

@@ -17,12 +17,17 @@ GPU_PACKAGES = ("tensorflow[and-cuda]>=2.22,<2.23", CUDNN_PIN)
 
 
 def pip(*words: str) -> str:
-    """With this very interpreter: installing into another environment is a common way to stay stuck."""
+    """A pip command for this very interpreter, so that nothing is installed into another environment."""
     return shlex.join([sys.executable, "-m", "pip", *words])
 
 
-def steps(advice: str, *commands: str) -> str:
-    return "\n".join([advice, *(f"  {command}" for command in commands)])
+INSTALL_FOR_GPU = pip("install", *GPU_PACKAGES)
+REINSTALL = pip("install", "--force-reinstall", *GPU_PACKAGES)
+
+
+def steps(advice: str, *commands: str | None) -> str:
+    """The advice, with each command that applies indented on a line of its own."""
+    return "\n".join([advice, *(f"  {command}" for command in commands if command)])
 
 
 def start_container_with_gpu(host: Host) -> str:
@@ -67,3 +72,9 @@ def drop_from_library_path(host: Host, library: str) -> str | None:
     if kept == folders:
         return None
     return f"export LD_LIBRARY_PATH={shlex.quote(':'.join(kept))}" if kept else "unset LD_LIBRARY_PATH"
+
+
+def more_shared_memory(host: Host) -> str:
+    if host.container:
+        return "Start the container with --shm-size=1g --ulimit memlock=-1."
+    return steps("Free some of it, or enlarge it:", "sudo mount -o remount,size=1G /dev/shm")

@@ -5,12 +5,11 @@ import re
 import shlex
 import sys
 
-from deepspeech_tf.tools.doctor.finding import Finding, dotted
+from deepspeech_tf.tools.doctor.finding import Finding, dotted, problem, warning
 from deepspeech_tf.tools.doctor.machine import Machine
 from deepspeech_tf.tools.doctor.probes import framework
-from deepspeech_tf.tools.doctor.probes.build import Build
 from deepspeech_tf.tools.doctor.probes.host import Host
-from deepspeech_tf.tools.doctor.probes.libraries import Libraries, Library
+from deepspeech_tf.tools.doctor.probes.libraries import Build, Libraries, Library
 from deepspeech_tf.tools.doctor.rules import fixes
 
 _LOG_CLUES = re.compile(r"dlopen|dlerror|cuInit|Skipping registering|Ignoring visible|cuda drivers|CUDA_ERROR")
@@ -26,9 +25,8 @@ def _cpu_build(build: Build) -> Finding | None:
         return None
     installed = ", ".join(" ".join(each) for each in build.distributions) or "no known package"
     shared = " They share one folder, so the last one installed wins." if len(build.distributions) > 1 else ""
-    return Finding(
+    return problem(
         "cpu-only-tensorflow",
-        "error",
         "The installed TensorFlow is built without CUDA.",
         f"is_cuda_build is false in {build.folder}. Installed: {installed}.{shared}",
         _reinstall(build, "Replace it:", gpu=True),
@@ -37,17 +35,15 @@ def _cpu_build(build: Build) -> Finding | None:
 
 def _reinstall(build: Build, advice: str, gpu: bool) -> str:
     names = [name for name, _ in build.distributions] or ["tensorflow"]
-    install = fixes.pip("install", *(fixes.GPU_PACKAGES if gpu else [fixes.TENSORFLOW]))
-    return fixes.steps(advice, *([fixes.pip("uninstall", "-y", *names)] if build.folder else []), install)
+    install = fixes.INSTALL_FOR_GPU if gpu else fixes.pip("install", fixes.TENSORFLOW)
+    return fixes.steps(advice, fixes.pip("uninstall", "-y", *names) if build.folder else None, install)
 
 
 def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | None:
     """A CUDA library that does not load, or a cuDNN that TensorFlow refuses. Holds without a GPU too."""
-    install = fixes.pip("install", *fixes.GPU_PACKAGES)
-    reinstall = fixes.pip("install", "--force-reinstall", *fixes.GPU_PACKAGES)
     if libraries.failure:
-        fix = fixes.steps("Take other CUDA folders out of LD_LIBRARY_PATH, or install them again:", reinstall)
-        return Finding("cuda-library-broken", "error", "A CUDA library is broken.", str(libraries.failure), fix)
+        fix = fixes.steps("Take other CUDA folders out of LD_LIBRARY_PATH, or install them again:", fixes.REINSTALL)
+        return problem("cuda-library-broken", "A CUDA library is broken.", str(libraries.failure), fix)
     broken = libraries.broken
     if broken and all(library.missing for library in broken):
         names = ", ".join(library.name for library in broken)
@@ -56,12 +52,12 @@ def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | N
         ]
         cause = f"TensorFlow cannot find {names if len(broken) == 1 else 'its CUDA libraries'}."
         evidence = f"Not in LD_LIBRARY_PATH, pip's nvidia folder or the system's: {names}.{''.join(others[-1:])}"
-        fix = fixes.steps("Install the CUDA packages (no system-wide CUDA is needed):", install)
+        fix = fixes.steps("Install the CUDA packages (no system-wide CUDA is needed):", fixes.INSTALL_FOR_GPU)
         if all(library.out_of_reach for library in broken):  # pip would answer "already satisfied"
             folders = ":".join(dict.fromkeys(os.path.dirname(library.out_of_reach) for library in broken))
             command = f"export LD_LIBRARY_PATH={shlex.quote(folders)}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
             fix = fixes.steps("They are installed, but not beside TensorFlow. Show it the way:", command)
-        return Finding("cuda-library-missing", "error", cause, evidence, fix)
+        return problem("cuda-library-missing", cause, evidence, fix)
     if broken:
         first = next(library for library in broken if not library.missing)
         advice = "Install the CUDA packages again:"
@@ -69,12 +65,11 @@ def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | N
             advice = f'Try "unset LD_LIBRARY_PATH", since two CUDA versions do not mix. Otherwise: {advice}'
         cause = f"{first.name} is there, but does not load."
         evidence = f'The loader says "{first.error}".'
-        return Finding("cuda-library-broken", "error", cause, evidence, fixes.steps(advice, reinstall))
+        return problem("cuda-library-broken", cause, evidence, fixes.steps(advice, fixes.REINSTALL))
     cudnn = libraries.cudnn
     if cudnn and (cudnn.version[0] != build.cudnn[0] or cudnn.version[:2] < build.cudnn):
-        return Finding(
+        return problem(
             "cudnn-too-old",
-            "error",
             "cuDNN is older than TensorFlow accepts, so every LSTM and convolution would fail.",
             f"{cudnn.path} is {dotted(cudnn.version)}; TensorFlow was built with {dotted(build.cudnn)}.",
             replace_cudnn(host, cudnn),
@@ -83,8 +78,8 @@ def library_fault(libraries: Libraries, build: Build, host: Host) -> Finding | N
 
 
 def replace_cudnn(host: Host, cudnn: Library) -> str:
-    commands = [fixes.drop_from_library_path(host, cudnn.path), fixes.pip("install", fixes.CUDNN_PIN)]
-    return fixes.steps("Use cuDNN 9.10:", *filter(None, commands))
+    install = fixes.pip("install", fixes.CUDNN_PIN)
+    return fixes.steps("Use cuDNN 9.10:", fixes.drop_from_library_path(host, cudnn.path), install)
 
 
 def cudnn_for_other_cuda(machine: Machine) -> Finding | None:
@@ -94,12 +89,11 @@ def cudnn_for_other_cuda(machine: Machine) -> Finding | None:
         return None
     command = fixes.pip("install", "--force-reinstall", "--no-deps", fixes.CUDNN_PIN)
     commands = [fixes.drop_from_library_path(machine.host, cudnn.path), command]
-    return Finding(
+    return warning(
         "cudnn-for-other-cuda",
-        "warning",
         "cuDNN is built for another CUDA than TensorFlow is, so LSTMs and convolutions may fail.",
         f"{cudnn.path} is for CUDA {built_for}, and TensorFlow for CUDA {machine.build.cuda[0]}.",
-        fixes.steps("Keep PyTorch in another environment, and restore cuDNN:", *filter(None, commands)),
+        fixes.steps("Keep PyTorch in another environment, and restore cuDNN:", *commands),
     )
 
 
@@ -112,9 +106,9 @@ def compiler_missing(machine: Machine) -> Finding | None:
     fix = fixes.steps("Install the compiler:", fixes.pip("install", "--force-reinstall", "nvidia-cuda-nvcc-cu12"))
     if not libraries.libdevice:
         cause = "TensorFlow lacks libdevice, so it cannot compile the operations that the loss needs."
-        return Finding("cuda-compiler-missing", "error", cause, evidence, fix)
+        return problem("cuda-compiler-missing", cause, evidence, fix)
     cause = "TensorFlow lacks ptxas, so operations that it compiles while it runs may fail."
-    return Finding("cuda-compiler-missing", "warning", cause, evidence, fix)
+    return warning("cuda-compiler-missing", cause, evidence, fix)
 
 
 def tensorflow_fault(machine: Machine, seen: framework.Framework) -> Finding | None:
@@ -125,24 +119,23 @@ def tensorflow_fault(machine: Machine, seen: framework.Framework) -> Finding | N
     if not build.folder and not seen.version:
         evidence = f"{sys.executable} finds no tensorflow package."
         fix = _reinstall(build, "Activate the environment that has it, or install it:", gpu)
-        return Finding("tensorflow-missing", "error", "TensorFlow is not installed.", evidence, fix)
+        return problem("tensorflow-missing", "TensorFlow is not installed.", evidence, fix)
     if failure.hung:
         fix = _reinstall(build, "On a slow disk, try again with --timeout 120. Otherwise install it again:", gpu)
-        return Finding("tensorflow-hangs", "error", "TensorFlow hangs.", str(failure), fix)
+        return problem("tensorflow-hangs", "TensorFlow hangs.", str(failure), fix)
     fix = _reinstall(build, "Install it again, best in a new virtual environment:", gpu)
     if "SIGILL" in failure.how or "AVX" in failure.how:
         fix = "TensorFlow needs a CPU with AVX. In a virtual machine, pass the host's CPU type through."
     elif "SIGKILL" in failure.how:
         fix = "The system most likely ran out of memory. Free some, or raise the container's limit."
-    return Finding("tensorflow-crashes", "error", "TensorFlow crashes.", str(failure), fix)
+    return problem("tensorflow-crashes", "TensorFlow crashes.", str(failure), fix)
 
 
 def unsupported_version(machine: Machine, seen: framework.Framework) -> Finding | None:
     if not seen.computes or (seen.version.startswith("2.22.") and seen.keras_version.startswith("3.")):
         return None
-    return Finding(
+    return warning(
         "tensorflow-version",
-        "warning",
         "This project is made for TensorFlow 2.22 and Keras 3.",
         f"TensorFlow is {seen.version} and Keras is {seen.keras_version}.",
         _reinstall(machine.build, "Install that version:", machine.gpu_present),
@@ -153,9 +146,8 @@ def unexplained(machine: Machine, log: str = "") -> Finding:
     """Every link holds, yet TensorFlow lists no GPU."""
     clues = [line.partition("] ")[2] or line for line in log.splitlines() if _LOG_CLUES.search(line)]
     said = f' TensorFlow logs "{clues[0][:300]}".' if clues else ""
-    return Finding(
+    return problem(
         "tensorflow-sees-no-gpu",
-        "error",
         "The driver and the CUDA libraries work, but TensorFlow lists no GPU.",
         f"{machine.cuda}{said}",
         fixes.steps(
@@ -172,4 +164,4 @@ def io_fault(seen: framework.Framework) -> Finding | None:
         return None
     command = fixes.pip("install", "--force-reinstall", "--no-deps", "tensorflow-io==0.37.1")
     cause = "tensorflow-io does not work, so --trim_silence cannot be used. Nothing else needs it."
-    return Finding("tensorflow-io-broken", "warning", cause, error, fixes.steps("Install it again:", command))
+    return warning("tensorflow-io-broken", cause, error, fixes.steps("Install it again:", command))

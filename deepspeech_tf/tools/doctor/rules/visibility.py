@@ -2,7 +2,7 @@
 
 import shlex
 
-from deepspeech_tf.tools.doctor.finding import Finding
+from deepspeech_tf.tools.doctor.finding import Finding, problem, warning
 from deepspeech_tf.tools.doctor.machine import Machine
 from deepspeech_tf.tools.doctor.probes import cuda, nvml
 from deepspeech_tf.tools.doctor.rules import fixes
@@ -25,7 +25,7 @@ def withheld_by_container(machine: Machine) -> Finding | None:
     else:
         return None
     fix = fixes.start_container_with_all_of_the_driver()
-    return Finding("container-withholds-gpu", "error", "The container's variables withhold the GPU.", evidence, fix)
+    return problem("container-withholds-gpu", "The container's variables withhold the GPU.", evidence, fix)
 
 
 def container_without_gpu(machine: Machine) -> Finding | None:
@@ -40,7 +40,7 @@ def container_without_gpu(machine: Machine) -> Finding | None:
     signs += [f"The host runs driver {host.module_version}."] if host.module_version else []
     signs += [f"{'/dev/dxg' if host.wsl else '/dev/nvidiactl'} does not exist here.", str(driver)]
     cause = "This container was started without the GPU."
-    return Finding("container-without-gpu", "error", cause, " ".join(signs), fixes.start_container_with_gpu(host))
+    return problem("container-without-gpu", cause, " ".join(signs), fixes.start_container_with_gpu(host))
 
 
 def no_access(machine: Machine) -> Finding | None:
@@ -57,14 +57,13 @@ def no_access(machine: Machine) -> Finding | None:
             command = f'sudo usermod -aG "$(stat -c %G {denied.path if denied else "/dev/nvidiactl"})" "$USER"'
             fix = fixes.steps("Join the group that owns them, then log in again:", command)
         cause = "This user may not open the GPU's device files."
-        return Finding("no-permission", "error", cause, f"{evidence}{machine.nvml}", fix)
+        return problem("no-permission", cause, f"{evidence}{machine.nvml}", fix)
     # A job is often barred from other jobs' cards, but never from the control file.
     barred = any(node.path == "/dev/nvidiactl" for node in closed)
     evidence = f"Opening {closed[0].path} gives {closed[0].error}. " if closed else ""
     if host.container and host.has_gpu_nodes and (barred or machine.nvml.code == nvml.UNKNOWN):
-        return Finding(
+        return problem(
             "container-lost-gpu",
-            "error",
             "The container has lost its GPU, as happens when systemd reloads on the host.",
             f"{evidence}{machine.nvml}",
             "Start the container again. To stop it recurring, update the NVIDIA Container Toolkit.",
@@ -72,7 +71,7 @@ def no_access(machine: Machine) -> Finding | None:
     if (closed and not machine.nvml.cards) or nvml.BLOCKED in codes:
         fix = "Ask the job scheduler for a GPU (Slurm: --gres=gpu:1), or ask the administrator."
         cause = "The system bars this process from the GPU."
-        return Finding("gpu-blocked", "error", cause, f"{evidence}{machine.nvml}", fix)
+        return problem("gpu-blocked", cause, f"{evidence}{machine.nvml}", fix)
     return None
 
 
@@ -83,11 +82,11 @@ def hidden_by_variable(machine: Machine) -> Finding | None:
     evidence = f"{VISIBLE}={shlex.quote(value)}. {machine.cuda} {machine.nvml}"
     if value.strip() in ("", "-1", "NoDevFiles"):  # the last is Slurm's word for a job without a GPU
         fix = fixes.steps("Unset it (in a scheduler's job, ask for a GPU instead):", f"unset {VISIBLE}")
-        return Finding("gpus-hidden", "error", f"{VISIBLE} hides every GPU.", evidence, fix)
+        return problem("gpus-hidden", f"{VISIBLE} hides every GPU.", evidence, fix)
     if _valid_prefix(machine) == value.split(","):
         return None
     cause = f"{VISIBLE} names a card that is not there, or names one twice."
-    return Finding("visible-devices-invalid", "error", cause, evidence, _choose_cards(machine))
+    return problem("visible-devices-invalid", cause, evidence, _choose_cards(machine))
 
 
 def list_cut_short(machine: Machine) -> Finding | None:
@@ -96,9 +95,8 @@ def list_cut_short(machine: Machine) -> Finding | None:
     entries = [entry for entry in value.split(",") if entry.strip()]
     if len(entries) <= offered:
         return None
-    return Finding(
+    return warning(
         "visible-devices-invalid",
-        "warning",
         f'CUDA ignores {VISIBLE} from "{entries[offered]}" onwards.',
         f"{VISIBLE}={shlex.quote(value)}. {machine.cuda}",
         _choose_cards(machine),
