@@ -3,17 +3,15 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.data.alphabet import Alphabet
-from deepspeech_tf.data.manifests.leaks import TrainingData
-
-Frames = TypeVar("Frames", int, np.ndarray)
 from deepspeech_tf.data.features import FeatureExtractor
+from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.models.family import Family, Frames
 
 
