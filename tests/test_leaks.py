@@ -21,7 +21,7 @@ from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.data.manifests.probe import probe_clips
 from deepspeech_tf.data.manifests.sample import Sample
-from helpers import DATA
+from helpers import DATA, run_script
 from released import record
 
 FLAGS = (*TINY, "--epochs", 1, "--alphabet_config_path", DATA / "alphabet.txt")
@@ -164,6 +164,7 @@ def test_an_older_run_knows_its_data_by_its_config(cli, released, tmp_path):
     assert (result.code, "trained on other data" in result.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_an_older_run_whose_data_is_gone_keeps_its_model(cli, released, tmp_path):
     last = stored(tmp_path / "run").path
     before = last.read_bytes()
@@ -188,6 +189,7 @@ def test_evaluate_names_narrow_audio_and_sentences_that_the_scorer_has_seen(cli,
     assert not any("kHz" in warning for warning in api.evaluate(first / "run", first / "new.csv")[0].warnings)
 
 
+@pytest.mark.slow
 def test_a_run_that_writes_nothing_says_so_with_the_cause(cli, first, tmp_path):
     checkpoint = stored(first / "run")
     model, blank_wins = checkpoint.model, {"layer_6/bias": np.eye(29, dtype=np.float32)[-1] * 50}
@@ -200,6 +202,7 @@ def test_a_run_that_writes_nothing_says_so_with_the_cause(cli, first, tmp_path):
         assert ("is empty" in text, "too little training" in text) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_users_files_in_the_run_folder_are_kept(cli, first, tmp_path):
     own = {
         "config.yaml": "# my notes\nn_hidden: 8\nepochs: 1\ntrain_batch_size: 4\n",
@@ -226,3 +229,24 @@ def test_our_own_config_is_brought_up_to_date_until_someone_edits_it(run):
     (run / "config.yaml").write_text(edited := text.replace("epochs: 1\n", "epochs: 3\n"))
     runlog.write_config(run, text)
     assert ((run / "config.yaml").read_text(), runlog.read_run(run).config["epochs"]) == (edited, 1)
+
+
+@pytest.mark.slow
+def test_a_scorer_is_not_tuned_on_training_clips(cli, first, tmp_path):
+    scorer = tmp_path / "lm.scorer"
+    text = ("--text", DATA / "en" / "dev.csv", "--alphabet_config_path", DATA / "alphabet.txt")
+    assert cli("build_scorer", *text, "--output", scorer).code == 0
+    flags = ("--checkpoint_dir", first / "run", "--dev_files", first / "test.csv", "--beam_width", 2)
+    result = cli("tune", *flags, "--scorer_path", scorer)
+    assert (result.code, "Left out 3 of the 5 clips" in result.err) == (0, True)
+
+
+@pytest.mark.slow
+def test_workers_leave_out_what_only_the_chiefs_checkpoint_knows_of(first, tmp_path):
+    sets = ("--train_files", make_csv(tmp_path / "more.csv", 4, start=30), "--dev_files", first / "test.csv")
+    folders = ("--load_checkpoint_dir", first / "run", "--save_checkpoint_dir", tmp_path / "run")
+    result = run_script("train", *sets, *FLAGS, *folders, "--dev_batch_size", 1, "--local_workers", 2, cwd=tmp_path)
+    assert result.code == 0, result.err
+    write_csv(tmp_path / "clean.csv", read_csv(str(first / "test.csv"))[:2])
+    (clean,) = api.evaluate(tmp_path / "run", tmp_path / "clean.csv")
+    assert events(tmp_path / "run")[0]["dev_loss"] == pytest.approx(clean.loss, rel=1e-4)

@@ -149,8 +149,11 @@ def test_a_loss_that_is_not_finite_breaks_the_line_and_is_pointed_out(tmp_path):
     assert "not finite in 1 epoch" in page.text
 
 
-KEYS = """epoch step last_epoch train_loss dev_loss dev_wer dev_cer best train_seconds seconds sets role file source notes
-    warnings hint worst wav_filename src res wer cer trained_on has_words checkpoint versions train_clips""".split()  # noqa: SIM905
+KEYS = [
+    "epoch", "step", "last_epoch", "train_loss", "dev_loss", "dev_wer", "dev_cer", "best", "train_seconds", "seconds",
+    "sets", "role", "file", "source", "notes", "warnings", "hint", "worst", "wav_filename", "src", "res", "wer", "cer",
+    "trained_on", "has_words", "checkpoint", "versions", "train_clips",
+]  # fmt: skip
 SCALARS = st.none() | st.floats() | st.integers() | st.booleans() | st.sampled_from(["", "x", "\udc80"])
 VALUES = SCALARS | st.lists(SCALARS | st.dictionaries(st.sampled_from(KEYS), SCALARS, max_size=3), max_size=2)
 ENTRIES = st.fixed_dictionaries(
@@ -208,5 +211,5 @@ def test_wrong_paths_get_advice_and_lose_nothing(cli, tmp_path):
     metrics = record(tmp_path) / runlog.METRICS_FILE
     before = metrics.read_bytes()
     result = cli("report", metrics, "--output", metrics)
-    assert (result.code, "would be lost" in result.err) == (2, True)
+    assert (result.code, "it is kept" in result.err) == (2, True)
     assert metrics.read_bytes() == before

@@ -60,6 +60,7 @@ def test_the_top_layers_start_fresh_and_the_table_says_so(tune, source, out, dro
     assert [row[2] for row in rows] == ["copied"] * (6 - drop) + ["fresh"] * drop
 
 
+@pytest.mark.slow
 def test_layers_are_dropped_once_and_the_new_model_is_tested(tune, cli, source, out, tmp_path):
     before = contents(source)
     flags = (*RUSSIAN, "--drop_source_layers", 2, "--test_files", tmp_path / "ru.csv")
@@ -72,6 +73,7 @@ def test_layers_are_dropped_once_and_the_new_model_is_tested(tune, cli, source, 
     assert contents(source) == before
 
 
+@pytest.mark.slow
 def test_frozen_layers_thaw_after_freeze_epochs(tune, source, out):
     flags = (*RUSSIAN, "--drop_source_layers", 1, "--freeze_source_layers", 3, "--freeze_epochs", 2)
     assert "frozen until epoch 2 ends" in tune(*flags).err
@@ -81,6 +83,7 @@ def test_frozen_layers_thaw_after_freeze_epochs(tune, source, out):
     assert [stored(out).optimizer[f"{layer}/bias/updates"] for layer in ("layer_1", "lstm")] == [1, 3]
 
 
+@pytest.mark.slow
 def test_resuming_unfrozen_makes_the_missing_optimiser_state(tune):
     tune(*RUSSIAN, "--drop_source_layers", 1, "--freeze_source_layers", 1)
     assert "optimiser state starts afresh" in tune(*RUSSIAN).err
@@ -148,6 +151,7 @@ def test_fine_tuning_from_deepspeechs_own_files(tune, out, name, tmp_path):
     assert ("assumed to be DeepSpeech's English" in result.err) == name.startswith("checkpoint")
 
 
+@pytest.mark.slow
 def test_the_flags_or_config_of_a_transfer_evaluate_its_result(tune, cli, source, out, tmp_path):
     tune(*RUSSIAN, "--drop_source_layers", 1)
     test = ("evaluate", "--test_files", tmp_path / "ru.csv")
@@ -158,6 +162,7 @@ def test_the_flags_or_config_of_a_transfer_evaluate_its_result(tune, cli, source
     assert (len(events(out)), len(events(tmp_path / "second"))) == (1, 1)
 
 
+@pytest.mark.slow
 def test_freeze_epochs_count_from_when_they_are_asked_for(tune):
     tune(*RUSSIAN, "--drop_source_layers", 1)
     assert "Frozen: layer_1." in tune("--freeze_source_layers", 1, "--freeze_epochs", 1).err

@@ -81,6 +81,8 @@ def write_config(folder: Path, text: str) -> None:
 
 def is_our_log(path: Path) -> bool:
     """By its first line, which a kill may have cut short."""
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         line = file.readline(files.MAX_LINE)
     whole = line.rstrip().endswith(b"}")

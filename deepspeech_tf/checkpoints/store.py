@@ -134,7 +134,9 @@ class CheckpointStore:
         return copy
 
     def clear_for_new_run(self) -> None:
-        if self.paths():
+        """An earlier run is set aside, even if only the log of its training is left."""
+        log_path = runlog.path_of(self.folder, runlog.METRICS_FILE)
+        if self.paths() or (runlog.is_our_log(log_path) and runlog.read_run(self.folder).events("stop")):
             self._set_run_aside()
         files.remove(runlog.path_of(self.folder, _FINISHED_FILE), _FINISHED)
 
@@ -147,11 +149,11 @@ class CheckpointStore:
         for name in (_FINISHED_FILE, runlog.CONFIG_FILE):
             if (path := runlog.path_of(self.folder, name)).is_file():
                 shutil.copy(path, target / name)
-        if (path := runlog.path_of(self.folder, runlog.METRICS_FILE)).is_file() and runlog.is_our_log(path):
+        if runlog.is_our_log(path := runlog.path_of(self.folder, runlog.METRICS_FILE)):
             path.replace(target / runlog.METRICS_FILE)
         for path in (*self._candidates(), *reversed(self.paths())):
             path.replace(target / path.name)
-        log.warning("The run that was in %s is now in %s, where it can be resumed.", self.folder, target)
+        log.warning("The run that was in %s is now in %s.", self.folder, target)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -161,7 +163,8 @@ class CheckpointStore:
         self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+                # A soft lock is a mere file, which would outlive a killed run and keep it from resuming.
+                stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
             except filelock.Timeout:
                 raise UserError(
                     f"Another run is training in {self.folder}. Stop it, or use another --checkpoint_dir."

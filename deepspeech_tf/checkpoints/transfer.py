@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deepspeech_tf import console
 from deepspeech_tf.checkpoints.stored import StoredModel
 from deepspeech_tf.data.alphabet import Alphabet
 
@@ -40,11 +41,12 @@ class Transfer:
             start = "fresh" if index >= len(layers) - self.drop else "copied"
             if layer == layers[-1] and self.shared_with is not None:
                 start += f", but for the blank and {len(shared_columns(alphabet, self.shared_with)) - 1} labels"
-            trains = "yes" if layer not in frozen else f"frozen until epoch {until} ends" if until else "frozen"
+            trains = "yes"
+            if layer in frozen:
+                trains = f"frozen until epoch {until} ends" if until else "frozen"
             size = sum(value.size for name, value in weights.items() if _layer(name) == layer)
             rows.append((layer, f"{size:,}", start, trains))
-        first, width = (max(len(row[column]) for row in rows) for column in (0, 2))
-        return "\n".join(f"  {a:<{first}} {b:>11}  {c:<{width}}  {d}" for a, b, c, d in rows)
+        return console.table(rows, right=[1], indent=2)
 
 
 def _layer(weight_name: str) -> str:

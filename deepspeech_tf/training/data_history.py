@@ -25,9 +25,6 @@ _CLIPS_FOR_BANDWIDTH = 50
 
 def require_same_data(store: CheckpointStore, before: TrainingData, now: TrainingData) -> None:
     """Clips may come and go, but half of the smaller set must be in the other."""
-    if not before.known:
-        _keep_copies(store)
-        return
     folder, shared = store.folder, before.shared_with(now)
     if 2 * shared < min(len(before.latest), len(now.latest)):
         raise UserError(
@@ -36,13 +33,15 @@ def require_same_data(store: CheckpointStore, before: TrainingData, now: Trainin
             f"pass --load_checkpoint_dir {shlex.quote(str(folder))} and a new --save_checkpoint_dir. "
             "To start from scratch, pass a new --checkpoint_dir."
         )
+    if not store.open("last", with_weights=False).model.trained_on.known:  # so `before` is at best a guess
+        _keep_copies(store)
 
 
 def _keep_copies(store: CheckpointStore) -> None:
     """For a run that may be about to train on other data: its last and best models must outlive that."""
     kept = [store.keep_copy(which) for which in (("last", "best") if store.paths(BEST) else ("last",))]
-    log.warning(
-        "The clips have changed, and this run's checkpoint is too old to tell by how much. In case they are other "
+    log.info(
+        "The clips differ from this run's, and its checkpoint is too old to tell by how much. In case they are other "
         "data, which needs --load_checkpoint_dir and a new folder, the model so far is kept as %s.",
         " and ".join(map(str, kept)),
     )
