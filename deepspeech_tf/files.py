@@ -58,7 +58,7 @@ def read_lines(path: str | Path, newline: str | None = None, longest: int = MAX_
             open(named.fileno(), "rb", closefd=False) as nameless,
             xopen(nameless, "rb", threads=0) as unpacked,
         ):
-            yield from decoded_lines(io.BufferedReader(unpacked), str(path), newline, longest)  # type: ignore[type-var]
+            yield from decoded_lines(io.BufferedReader(unpacked), str(path), newline, longest)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has exceptions of its own

@@ -136,7 +136,7 @@ def options_by_name(sections: Iterable[type]) -> dict[str, Option]:
 
 def input_paths(values: Mapping[str, Any], known: Mapping[str, Option]) -> list[str]:
     """The paths among these option values that a command reads."""
-    paths = []
+    paths: list[str] = []
     for name, value in values.items():
         if name in known and known[name].path and name not in _OUTPUT_FILES:
             paths += value if known[name].kind is tuple else [value]
