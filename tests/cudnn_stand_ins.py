@@ -13,7 +13,9 @@ from deepspeech_tf.backend import tf
 
 def rnn(*, input, input_h, input_c, params, sequence_lengths, rnn_mode, time_major, **_):
     """One layer. `params` is W, R and two biases, each in the order i, f, c, o or r, z, n."""
-    assert time_major
+    if not time_major:  # as Keras calls it
+        input, input_h = tf.transpose(input, [1, 0, 2]), tf.transpose(input_h, [1, 0, 2])
+        input_c = tf.transpose(input_c, [1, 0, 2]) if rnn_mode == "lstm" else input_c
     size, units = input.shape[-1], input_h.shape[-1]
     width = {"lstm": 4, "gru": 3}[rnn_mode] * units
     w, r, w_bias, r_bias = tf.split(params, [width * size, width * units, width, width])
@@ -32,7 +34,8 @@ def rnn(*, input, input_h, input_c, params, sequence_lengths, rnn_mode, time_maj
     tf.debugging.assert_positive(tf.concat([tf.shape(input), sequence_lengths], axis=0))
     live = tf.transpose(tf.sequence_mask(sequence_lengths, tf.shape(input)[0]))[:, :, None]
     hs, cs = tf.scan(frame, (input, live), (input_h[0], (input_c if rnn_mode == "lstm" else input_h)[0]))
-    return tf.where(live, hs, tf.zeros_like(hs)), hs[-1:], cs[-1:], None, None
+    results = tf.where(live, hs, tf.zeros_like(hs)), hs[-1:], cs[-1:]
+    return *(each if time_major else tf.transpose(each, [1, 0, 2]) for each in results), None, None
 
 
 def _forward(log_probs, states):

@@ -20,15 +20,15 @@ from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.models.build import build_model
-from deepspeech_tf.ops.recurrent import FastLSTM
-from deepspeech_tf.tools.doctor.workloads import confident_batch, losses_and_gradient
-from deepspeech_tf.training.step import TrainStep
+from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
+from deepspeech_tf.tools.doctor.workloads import confident_batch, losses_and_gradient, operations
 
 LENGTHS = [37, 50, 1, 23]
 SIZE, UNITS = 24, 40
+MFCCS = 26
 
 
-def lstm_results(use_cudnn, device):
+def recurrent_results(kind, use_cudnn, device):
     """Of a padded batch as in training, and of one that carries its state as in streaming."""
     random = np.random.default_rng(0)
 
@@ -36,12 +36,12 @@ def lstm_results(use_cudnn, device):
         return tf.constant(random.normal(size=shape), tf.float32)
 
     with tf.device(device):
-        layer = FastLSTM(UNITS, use_cudnn=use_cudnn)
+        layer = kind(UNITS, use_cudnn=use_cudnn)
         layer.build((None, None, SIZE))
         for weight in layer.weights:  # the bias too, which starts at zero
             weight.assign(0.2 * noise(*weight.shape))
         frames, batch = max(LENGTHS), len(LENGTHS)
-        direction, state = noise(frames, batch, UNITS), [noise(batch, UNITS), noise(batch, UNITS)]
+        direction, state = noise(frames, batch, UNITS), [noise(batch, UNITS) for _ in range(kind.STATES)]
 
         @tf.function(autograph=False)
         def run(inputs, lengths):
@@ -52,18 +52,18 @@ def lstm_results(use_cudnn, device):
                 outputs = tf.where(live, layer(inputs, lengths=lengths)[0], 0.0)
                 loss = tf.reduce_sum(outputs * direction)
             gradients = {f"gradient of {name}": each for name, each in tape.gradient(loss, sources).items()}
-            streamed, h, c = layer(inputs, state=state)
-            return {"outputs": outputs, "streamed outputs": streamed, "last h": h, "last c": c, **gradients}
+            streamed, *last = layer(inputs, state=state)
+            return {"outputs": outputs, "streamed outputs": streamed, "last state": tf.stack(last), **gradients}
 
         return {name: value.numpy() for name, value in run(noise(frames, batch, SIZE), tf.constant(LENGTHS)).items()}
 
 
-def lstm_errors(device):
+def recurrent_errors(kind, device):
     """The largest difference between the two kernels, as a share of the largest value."""
     # From Ampere on, products keep only 10 bits by default, and that noise could hide a real fault.
     was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    cpu, cudnn = lstm_results(False, "/CPU:0"), lstm_results(True, device)
+    cpu, cudnn = recurrent_results(kind, False, "/CPU:0"), recurrent_results(kind, True, device)
     tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
     return {name: float(np.abs(cudnn[name] - cpu[name]).max() / np.abs(cpu[name]).max()) for name in cpu}
 
@@ -81,11 +81,19 @@ def ctc_errors(device):
     return errors
 
 
-def step_operations(config, strategy):
+def step_operations(config):
+    """Of the network's forward and backward pass. test_gpu_graph.py audits the rest of the training step."""
     spec, weights = load_for_use(config)
-    with strategy.scope():
-        model = build_model(spec, weights)
-    return sorted(TrainStep(model, spec, strategy, config).operation_types())
+    network = build_model(spec, weights)
+
+    @tf.function(autograph=False)
+    def gradients(features, lengths):
+        with tf.GradientTape() as tape:
+            logits, _ = network((features, lengths), training=True)
+        return tape.gradient(logits, network.trainable_weights)
+
+    inputs = tf.TensorSpec([None, None, MFCCS]), tf.TensorSpec([None], tf.int32)
+    return sorted(operations(gradients.get_concrete_function(*inputs)))
 
 
 def exported_nodes(folder):
@@ -103,15 +111,17 @@ def main(kind, folder):
     options = {**json.loads((folder / "options.json").read_text()), "device": "gpu" if real else "cpu"}
     model = {name: options[name] for name in ("checkpoint_dir", "device")}
     config = Config.of(**model)
-    strategy = runtime.start(config.devices).strategy
+    runtime.start(config.devices)
     if not real:
         listed = tf.config.list_logical_devices
         tf.config.list_logical_devices = lambda kind=None: listed("CPU" if kind == "GPU" else kind)
 
-    found = {"step operations": step_operations(config, strategy)}
+    found = {"step operations": step_operations(config)}
     with contextlib.nullcontext() if real else cudnn_stand_ins.standing_in():
-        found["lstm errors"] = lstm_errors("/GPU:0" if real else "/CPU:0")
-        found["ctc errors"] = ctc_errors("/GPU:0" if real else "/CPU:0")
+        device = "/GPU:0" if real else "/CPU:0"
+        found["lstm errors"] = recurrent_errors(FastLSTM, device)
+        found["gru errors"] = recurrent_errors(FastGRU, device)
+        found["ctc errors"] = ctc_errors(device)
         found["loss as received"] = api.evaluate(test_files=options["test_files"], **model)[0].loss
         found["loss after training"] = api.train(**options)[0].loss
     api.train(export_dir=str(folder / "export"), **model)

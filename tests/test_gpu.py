@@ -13,10 +13,8 @@ from helpers import DATA, ROOT, run_script
 
 pytestmark = pytest.mark.slow
 
-LSTM_RESULTS = {
-    *("outputs", "streamed outputs", "last h", "last c"),
-    *(f"gradient of {name}" for name in ("inputs", "kernel", "recurrent_kernel", "bias")),
-}
+RECURRENT_RESULTS = ["outputs", "streamed outputs", "last state"]
+RECURRENT_RESULTS += [f"gradient of {name}" for name in ("inputs", "kernel", "recurrent_kernel", "bias")]
 
 
 def on_cpu(command, options):
@@ -67,8 +65,9 @@ def found(request, tmp_path_factory):
     }
 
 
-def test_cudnn_equals_the_cpu_kernel_in_outputs_and_gradients(found):
-    assert found["lstm errors"] == pytest.approx(dict.fromkeys(LSTM_RESULTS, 0), abs=1e-4)
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_cudnn_equals_the_cpu_kernel_in_outputs_and_gradients(found, kind):
+    assert found[f"{kind} errors"] == pytest.approx(dict.fromkeys(RECURRENT_RESULTS, 0), abs=1e-4)
 
 
 @pytest.mark.parametrize("batch", ["confident", "long"])
@@ -77,7 +76,7 @@ def test_ctc_on_cudnn_equals_the_cpu_kernel(found, batch):
     assert found["ctc errors"][f"{batch} gradient"] < 1e-3  # cuDNN's fault on confident frames would give about 1
 
 
-def test_the_traced_step_holds_the_cudnn_ops_and_no_loop(found):
+def test_the_traced_network_holds_the_cudnn_ops_and_no_loop(found):
     operations = set(found["step operations"])
     assert {"CudnnRNNV3", "CudnnRNNBackpropV3"} <= operations
     assert not {"While", "StatelessWhile"} & operations
