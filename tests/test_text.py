@@ -245,6 +245,7 @@ def test_lookalikes_are_named_with_the_flag_that_merges_them(corpus, merged):
         RUSSIAN + "әғқңөұүһі",  # Kazakh
         "αβγδεζηθικλμνξοπρςστυφχψωάέήίόύώ",
         LATIN + "אבגדהוזחטיךכלםמןנסעףפץצקרשת\u05b9\u05c1\u05c2",
+        "കാിീുൂ",  # Malayalam
         LATIN + "ー一口ロカ力ばぱ",
         "".join(map(chr, range(0x621, 0x653))),  # Arabic
     ],

@@ -44,8 +44,8 @@ def script(character: str) -> str:
 def are_alike(one: str, other: str) -> bool:
     if one == other or skeleton(one) != skeleton(other):
         return False
-    if all(unicodedata.category(each[0]) == "Mn" and each[0] > "\u036f" for each in (one, other)):
-        return False  # a script's own points, such as Hebrew's dots, differ by where they stand
+    if all(unicodedata.category(each[0])[0] == "M" and each[0] > "\u036f" for each in (one, other)):
+        return False  # a script's own signs, such as Hebrew's dots, differ in place or size
     scripts = {script(one), script(other)}
     if len(scripts) == 2:
         return scripts <= _KINDRED_SCRIPTS

@@ -1,6 +1,7 @@
 """The text rules: how written text becomes the labels that a model learns, with a count of all that they change."""
 
 import functools
+import itertools
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -130,11 +131,10 @@ class TextRules:
 
     def match_case(self, written: str) -> str:
         """In lower case, or in capitals for an alphabet of capitals."""
-        own_case = [each for each in set(written) if each.lower() != each.upper() and self._keeps_case(each)]
-        if not own_case:
+        if self._own_case.isdisjoint(written):
             return self._folded(written)
-        pieces = regex.split(f"([{''.join(own_case)}])", written)
-        return "".join(piece if piece in own_case else self._folded(piece) for piece in pieces)
+        runs = itertools.groupby(written, self._own_case.__contains__)
+        return "".join("".join(run) if is_kept else self._folded("".join(run)) for is_kept, run in runs)
 
     def notes(self) -> list[str]:
         """A line for each kind of change so far, with its counts and the flag that prevents it."""
@@ -192,13 +192,13 @@ class TextRules:
         pairs = {each: lookalikes.nearest(each, cyrillic) for each in latin if each not in self._typed_keep}
         return {old: new for old, new in pairs.items() if new}
 
-    def _keeps_case(self, letter: str) -> bool:
-        if letter in self._typed_keep:
-            return letter.islower() if self._upper_case else letter.isupper()
-        if letter in self._labels:
-            return self._folded(letter) not in self._labels
-        # Cherokee is written in what Unicode calls its capitals.
-        return not self._labels and "\u13a0" <= letter <= "\u13f5"
+    @functools.cached_property
+    def _own_case(self) -> set[str]:
+        """The letters whose case stays: those that the user keeps, and labels that lack their other case."""
+        kept = {*self._typed_keep, *(each for each in self._labels if self._folded(each) not in self._labels)}
+        if not self._labels:  # Cherokee is written in what Unicode calls its capitals
+            kept.update(map(chr, range(0x13A0, 0x13F6)))
+        return {each for each in kept if self._folded(each) != each}
 
     def _folded(self, written: str) -> str:
         if self._upper_case:
@@ -220,7 +220,7 @@ class TextRules:
             written = " ".join(map(self._without_punctuation, self._without_quotes(written).split()))
         if not self._upper_case:
             for capital in _CAPITAL_IN_WORD.findall(written):
-                if not self._keeps_case(capital):
+                if capital not in self._own_case:
                     self._count(_CAPITALS, capital)
         return text.clean(self.match_case(written))
 
@@ -284,10 +284,10 @@ class TextRules:
 
     def _as_spelling(self, mark: str, before: str, after: str) -> str:
         """The label for a punctuation mark that is part of its word here. Else ""."""
-        inside = _spells(before) and _spells(after)
-        if mark in self._kept_at_edges or (inside and mark in self._alphabet_marks):
+        if mark in self._kept_at_edges or (mark in self._alphabet_marks and _spells(before) and _spells(after)):
             self._count(_FOR_ALPHABET, mark)
             return mark
+        inside = all(text.is_letter(each) and _spells(each) for each in (before, after))
         if mark in _TYPED_APOSTROPHES:
             at_edge = (_spells(before) or _spells(after)) and self._can_spell(self._apostrophe)
             if not (inside or at_edge):
