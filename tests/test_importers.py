@@ -253,7 +253,7 @@ def write_spontaneous(folder, rows):
 
 def test_spontaneous_speech_keeps_its_sets_and_only_confirmed_speech(cli, tmp_path):
     good = [("long", "ILIK [noise] su.", 1, "train"), ("b", "Evet", 1, "dev"), ("c", "Yok", 1, "test")]
-    bad = [("d", "Bu [unclear]", 1, "train"), ("e", "", 0, ""), ("f", "Belki", 0, ""), ("g", "Kaba", 1, "train")]
+    bad = [("d", "Bu [unclear]", 1, "train"), ("e", "", 0, ""), ("f", "Belki", 0.0, ""), ("g", "Kaba", 1, "train")]
     write_spontaneous(folder := tmp_path / "sps-tr", [*good, ("h", "Var", 2, ""), *bad])
     (folder / "ss-reported-audios-tr.tsv").write_text("client_id\taudio_file\treason\nx\tg.mp3\tother\n")
     result = cli("import_cv2", tmp_path)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _WANTED = "the folder of one language, which holds validated.tsv and clips/, or 
 # The longest clips set the memory needed. No read sentence takes longer than the first; many free answers do.
 _MAX_DURATION_S, _MAX_SPONTANEOUS_DURATION_S = 20.0, 60.0
 _NOTABLE_LOSS = 0.1
+_NO_VOTE_IN_FAVOUR = re.compile(r"0([.,]0*)?|-.*")  # a spreadsheet may have saved 0 as 0.0
 
 
 @dataclasses.dataclass
@@ -80,7 +82,7 @@ def _spontaneous_release(paths: Sequence[Path]) -> _Release:
     reports = path.with_name(f"ss-reported-audios-{language}.tsv")
     reported = {row.path for row in read_table(reports, ["path"]) if row.path} if reports.is_file() else set()
     for row in read_table(path):
-        is_confirmed = row.split.lower() in SETS or not (row.votes == "0" or row.votes.startswith("-"))
+        is_confirmed = row.split.lower() in SETS or not _NO_VOTE_IN_FAVOUR.fullmatch(row.votes)
         if row.path in reported:
             reason = f"reported by a listener, in {reports.name}"
         elif not row.sentence and not row.fault:

@@ -95,7 +95,7 @@ class Screen:
     def _spelt(self, utterances: Iterable[Utterance], normalize: Callable[[str], str]) -> Iterator[Utterance]:
         keep = self.options.keep_characters
         for each in utterances:
-            if self.rules.is_unintelligible(each.transcript):
+            if self.rules.is_unintelligible(text.clean(each.transcript)):
                 self.leave_out(each, "part of the speech is marked as unintelligible")
                 continue
             transcript = normalize(each.transcript)
