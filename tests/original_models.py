@@ -3,10 +3,10 @@
 import struct
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
+from deepspeech_tf import private_api
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.original.schemas import MemmappedFileSystemDirectory
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.export.flatbuffer import GraphWriter
 
 CELL = "cudnn_lstm/rnn/multi_rnn_cell/cell_0/cudnn_compatible_lstm_cell"
@@ -100,7 +100,7 @@ def frozen_graph(variables, described, relu_clip=20.0):
 
 def memory_mapped(graph, smallest_bytes=200):
     """What TensorFlow's convert_graphdef_memmapped_format makes of a graph. The graph is changed."""
-    data, directory = bytearray(), MemmappedFileSystemDirectory()
+    data, directory = bytearray(), private_api.memmapped_directory_message()
     for node in graph.node:
         if node.op != "Const" or len(node.attr["value"].tensor.tensor_content) < smallest_bytes:
             continue

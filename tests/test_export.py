@@ -10,12 +10,12 @@ import zipfile
 import numpy as np
 import pytest
 import yaml
+from ai_edge_litert import schema_py_generated as schema
 
 from deepspeech_tf import console
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.original.foreign import open_foreign
 from deepspeech_tf.checkpoints.original.layout import from_original, swap_gates
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.sources import spec_of
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import soundfile
+from ai_edge_litert import schema_py_generated as schema
 
 from corpora import demo_rows, stored
 from deepspeech_tf import api
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import shared_columns

@@ -7,8 +7,7 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
-
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
+from ai_edge_litert import schema_py_generated as schema
 
 _SCHEMA_VERSION = 3
 _NO_BIAS = -1

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from deepspeech_tf.checkpoints.original import contract
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.data.features import LOWEST_HZ, Mfcc

@@ -1,10 +1,10 @@
 """The `.tflite` of every model that the old clients cannot load: a whole clip's samples in, its logits out."""
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.original.contract import label_bytes
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.console import native_noise_hidden

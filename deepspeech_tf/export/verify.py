@@ -8,9 +8,9 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.lib.stride_tricks import sliding_window_view
 
+from deepspeech_tf import private_api
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.original import contract
-from deepspeech_tf.checkpoints.original.schemas import SavedModel
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import native_noise_hidden
 from deepspeech_tf.errors import UserError
@@ -132,7 +132,9 @@ def _compare_tflite(logits: np.ndarray, probe: Probe, int8: bool) -> float:
 
 
 def operations_in(folder: Path) -> set[str]:
-    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    graph = (
+        private_api.saved_model_message().FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    )
     bodies = (graph.node, *(function.node_def for function in graph.library.function))
     return {node.op for body in bodies for node in body}
 

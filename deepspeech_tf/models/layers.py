@@ -37,6 +37,17 @@ def zero_padded(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
 
 
 @serializable
+class FrameMask(keras.layers.Layer):
+    """[batch, frames, size] -> bool [batch, frames], false on padding: the mask that stock layers take."""
+
+    def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        return tf.sequence_mask(lengths, tf.shape(x)[1])
+
+    def compute_output_spec(self, x: Any, lengths: Any) -> Any:
+        return keras.KerasTensor(x.shape[:2], "bool")
+
+
+@serializable
 class ZeroPadded(keras.layers.Layer):
     def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         return zero_padded(x, lengths)

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
+from deepspeech_tf import private_api
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.original import contract, layout
-from deepspeech_tf.checkpoints.original.schemas import DecodeError, MemmappedFileSystemDirectory
 from deepspeech_tf.checkpoints.stored import StoredModel
 from deepspeech_tf.errors import UserError
 
@@ -44,7 +45,7 @@ def read_graph(path: Path, *, memmapped: bool) -> StoredModel:
 def _regions(data: memoryview) -> dict[str, memoryview]:
     """Older converters store no lengths, so a region is taken to reach the next, padding included."""
     directory_offset = int.from_bytes(data[-8:], "little")
-    elements = MemmappedFileSystemDirectory.FromString(data[directory_offset:-8]).element
+    elements = private_api.memmapped_directory_message().FromString(data[directory_offset:-8]).element
     ends = [element.offset for element in elements[1:]] + [directory_offset]
     return {element.name: data[element.offset : end] for element, end in zip(elements, ends, strict=True)}
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from deepspeech_tf.checkpoints.original import contract, layout
-from deepspeech_tf.checkpoints.original.schemas import tflite as schema
 from deepspeech_tf.checkpoints.stored import StoredModel
 from deepspeech_tf.errors import UserError
 

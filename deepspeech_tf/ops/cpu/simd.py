@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
-from deepspeech_tf import compiling
+from deepspeech_tf import compiling, private_api
 
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+cgutils = private_api.numba_code_generation()
+
+_FEATURES = private_api.numba_cpu_features()
 _MACHINE = platform.machine().lower()
 LANES = 16 if "+avx512f" in _FEATURES else 8  # on Arm, two registers make a vector
 MULTIPLIES_BFLOAT16 = "+avx512bf16" in _FEATURES
