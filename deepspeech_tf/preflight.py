@@ -7,14 +7,15 @@ from typing import Any
 
 from deepspeech_tf import files
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.models import OWN_OPTIONS
 from deepspeech_tf.config.option import input_paths, options_by_name, options_of
 from deepspeech_tf.console import is_recipe_flag, log
 from deepspeech_tf.data import augment
 from deepspeech_tf.data.audio import reading
+from deepspeech_tf.data.features import EXTRACTORS
 from deepspeech_tf.data.manifests.listing import Listing, read_listings
 from deepspeech_tf.data.manifests.split import with_auto_split
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.models.families import FAMILIES
 
 # Flags that act only together with another.
 _NEEDS = {
@@ -89,13 +90,13 @@ def _set_by_user(config: Config) -> dict[str, Any]:
 
 def check_network(config: Config) -> None:
     """Once it is known, which may take opening a checkpoint."""
-    model = config.model.model
-    idle = {name for names in OWN_OPTIONS.values() for name in names} - set(OWN_OPTIONS[model])
-    if config.features.feature_type != "logmel":
-        idle.add("n_mels")
+    extractor = config.features.extractor
+    idle = {name for family in FAMILIES.values() for name in family.flags()}
+    idle |= {name for kind in EXTRACTORS.values() for name in kind.flags}
+    idle -= {*config.model.family.flags(), *extractor.flags}
     typed = [f"--{name}" for name in _set_by_user(config) if name in idle]
     if typed:
-        log.warning("No effect on --model %s with %s: %s.", model, config.features.feature_type, ", ".join(typed))
+        log.warning("No effect on --model %s with %s: %s.", config.model.model, extractor.name, ", ".join(typed))
 
 
 def _warn_of_idle_flags(config: Config) -> None:

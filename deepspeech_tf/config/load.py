@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import yaml
 
 from deepspeech_tf import console, files, recipes
-from deepspeech_tf.config import models
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.checkpoints import CheckpointOptions, SavingOptions, TransferOptions
 from deepspeech_tf.config.cluster import ClusterOptions
@@ -21,7 +20,7 @@ from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.inference import DecodingOptions, TestOptions
 from deepspeech_tf.config.inherited import InheritedOptions
-from deepspeech_tf.config.models import DropoutOptions, ModelOptions
+from deepspeech_tf.config.models import DropoutOptions, ModelOptions, model_defaults
 from deepspeech_tf.config.option import AUTO, Option, options_by_name, options_of, unknown_option
 from deepspeech_tf.config.training import OptimizerOptions, TrainingOptions
 from deepspeech_tf.config.yaml_file import FORMAT_VERSION, read_yaml
@@ -44,7 +43,7 @@ def build_section(section: type[S], values: Mapping[str, Any]) -> S:
 
 
 def with_model_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {**models.DEFAULTS[values.get("model", ModelOptions.model)], **values}
+    return {**model_defaults(values.get("model", ModelOptions.model)), **values}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import yaml
 from deepspeech_tf import __version__
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
-from deepspeech_tf.config.models import describe_network
 from deepspeech_tf.export import usage
 from deepspeech_tf.export.plan import Targets
 
@@ -50,15 +49,14 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
     labels = " ".join("(space)" if label == " " else label for label in spec.alphabet.labels)
     features = spec.features
     facts = [
-        f"Network: DeepSpeech, width {spec.model.n_hidden}{', layer norm' if spec.model.layer_norm else ''}",
+        f"Network: {spec.family.describe()}",
         f"Audio: {features.audio_sample_rate} Hz, mono, in windows of {features.feature_win_len} ms "
         f"every {features.feature_win_step} ms",
         f"Output: {'UTF-8 bytes' if spec.alphabet.bytes_mode else _code(labels)}",
     ]
     how_to_run = []
     if not for_clients:
-        stride, targets = spec.model.output_stride, Targets.of(options)
-        facts[0] = f"Network: {describe_network(spec.model)}"
+        stride, targets = spec.family.output_stride, Targets.of(options)
         facts.append(f"Features, computed inside the model: {usage.describe_features(spec)}")
         facts.append(f"Stride: {stride}, so a row of logits every {stride * features.feature_win_step} ms, blank last")
         path = targets.tflite if options.export_tflite else targets.saved_model

@@ -11,7 +11,6 @@ from deepspeech_tf.checkpoints.original.tf1_folder import prefixes_in
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.export import ExportOptions
-from deepspeech_tf.config.models import describe_network, size_flag
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import ProtectedFile, UserError
 from deepspeech_tf.export.usage import old_clients_notice, suits_old_clients
@@ -96,7 +95,7 @@ def check_possible(options: ExportOptions, spec: ModelSpec, scorer_path: str) ->
     tflite_bytes = 0
     if options.export_tflite:
         tflite_bytes = num_weights * (1 if options.export_quantize else 4)
-        _check_fits_tflite(spec, tflite_bytes, options.export_quantize)
+        _check_fits_tflite(spec, num_weights, options.export_quantize)
     needed = tflite_bytes + (4 * num_weights if options.export_savedmodel else 0)
     if options.export_zip:
         needed += tflite_bytes + _checked_scorer_bytes(scorer_path)
@@ -153,13 +152,15 @@ def _check_replaceable(options: ExportOptions, targets: Targets) -> None:
         )
 
 
-def _check_fits_tflite(spec: ModelSpec, tflite_bytes: int, int8: bool) -> None:
+def _check_fits_tflite(spec: ModelSpec, num_weights: int, int8: bool) -> None:
     only_saved_model = "pass --export_tflite false for the SavedModel alone"
-    if tflite_bytes > _LARGEST_FLATBUFFER_BYTES:
+    int8_helps = suits_old_clients(spec)  # a whole-clip .tflite is converted in float32 first
+    size = num_weights * (1 if int8 and int8_helps else 4)
+    if size > _LARGEST_FLATBUFFER_BYTES:
+        use_int8 = "int8 weights or " if int8_helps and not int8 else ""
         raise UserError(
-            f"The .tflite of {describe_network(spec.model)} would take {tflite_bytes / 2**30:.1f} GiB, and its "
-            f"format ends at 2. Use {'' if int8 else 'int8 weights or '}a lower {size_flag(spec.model)}, "
-            f"or {only_saved_model}."
+            f"The .tflite of {spec.family.describe()} would take {size / 2**30:.1f} GiB, and its "
+            f"format ends at 2. Use {use_int8}a lower {spec.family.size_flag}, or {only_saved_model}."
         )
     if not suits_old_clients(spec):
         if spec.features.window_samples > _LONGEST_WINDOW_SAMPLES:
