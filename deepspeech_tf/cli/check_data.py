@@ -24,7 +24,7 @@ def _check_data(invocation: Invocation) -> None:
     if not listings:
         raise UserError("Name the files to check with --train_files, --dev_files or --test_files.")
     alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
-    stride = config.model.output_stride
+    stride = config.model.family.output_stride
     log.info(
         "Checking for --model %s, with %g ms a label.", config.model.model, stride * config.features.feature_win_step
     )

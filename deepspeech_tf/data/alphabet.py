@@ -130,7 +130,9 @@ def read_alphabet(path: str | Path) -> Alphabet:
         if not line.isspace() and not text.clean(line):
             log.warning(
                 "%s, line %d: %s is invisible and is removed from transcripts, so this line is left out.",
-                *(path, number, text.describe(written[0])),
+                path,
+                number,
+                text.describe(written[0]),
             )
             continue
         label = {"": " ", "\\#": "#"}.get(text.clean(line), text.clean(line))
@@ -142,7 +144,10 @@ def read_alphabet(path: str | Path) -> Alphabet:
         if label in lines:
             log.warning(
                 "%s, line %d: %s is already on line %d, so this line is left out.",
-                *(path, number, text.describe(label), lines[label]),
+                path,
+                number,
+                text.describe(label),
+                lines[label],
             )
         lines.setdefault(label, number)
     if not lines:

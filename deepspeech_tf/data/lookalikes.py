@@ -76,7 +76,7 @@ def warning(counts: Mapping[str, int], merged: Iterable[tuple[str, str]] = ()) -
     for character, times in counts.items():
         scripts[script(character)] += times
         groups[skeleton(character)].append(character)
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for group in groups.values():
         group.sort(key=lambda each: (-scripts[script(each)], -counts[each], each))  # the main script's letter first
         for index, character in enumerate(group):

@@ -48,8 +48,8 @@ _ONE_LETTER = {
     **{language: {"ي": "ی", "ك": "ک"} for language in ("fa", "ur")},
     **{language: {"\u02bc": "'"} for language in ("en", "fr", "it", "ca", "uk", "be")},
 }
-# Second spellings, which give way to an alphabet that has only the first.
-_SECOND_SPELLINGS = ("şș", "șş", "ţț", "țţ", "ςσ", "\u02bc'")
+# Each of these gives way to the other spelling of its letter, in an alphabet that has only that one.
+_SECOND_SPELLINGS = {"ş": "ș", "ș": "ş", "ţ": "ț", "ț": "ţ", "ς": "σ", "\u02bc": "'"}
 
 # The kinds of change that are counted.
 _ANNOTATIONS = "Removed annotations, which are not speech"
@@ -174,7 +174,9 @@ class TextRules:
         if not self._normalize:
             return {}
         merges = {old: new for old, new in _ONE_LETTER.get(self._language, {}).items() if self._can_spell(new)}
-        merges |= {old: new for old, new in _SECOND_SPELLINGS if new in self._labels and old not in self._labels}
+        for old, new in _SECOND_SPELLINGS.items():
+            if new in self._labels and old not in self._labels:
+                merges[old] = new
         return {old: new for old, new in merges.items() if old not in self._typed_keep}
 
     @functools.cached_property

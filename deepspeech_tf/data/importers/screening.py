@@ -10,7 +10,7 @@ from deepspeech_tf import console
 from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.importing import ImportOptions
-from deepspeech_tf.data import features, text
+from deepspeech_tf.data import text
 from deepspeech_tf.data.alphabet import read_alphabet
 from deepspeech_tf.data.manifests.check import frames_needed
 from deepspeech_tf.data.manifests.probe import Fault, probe_clips
@@ -125,7 +125,7 @@ class Screen:
             duration_s = probe.num_samples / _FEATURES.audio_sample_rate
             labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript
             needed = frames_needed(labels)
-            frames = features.count_frames(probe.num_samples, _FEATURES)
+            frames = _FEATURES.extractor.count_frames(probe.num_samples)
             if duration_s > self.max_duration_s:
                 self.leave_out(each, _AUDIO_REASONS["too long"], f"{duration_s:.1f} s")
             elif frames < needed:

@@ -33,21 +33,21 @@ def _anchors(speakers: Sequence[str], read_by: Mapping[str, Sequence[str]]) -> l
     """
     owners: dict[str, str] = {}
 
-    def seat(speaker: str, tried: set[str]) -> bool:
+    def assign(speaker: str, tried: set[str]) -> bool:
         for sentence in read_by[speaker][: len(SETS)]:
             if sentence not in tried:
                 tried.add(sentence)
-                if sentence not in owners or seat(owners[sentence], tried):
+                if sentence not in owners or assign(owners[sentence], tried):
                     owners[sentence] = speaker
                     return True
         return False
 
-    seated: list[str] = []
+    matched: list[str] = []
     for speaker in speakers:
-        if len(seated) < len(SETS) and seat(speaker, set()):
-            seated.append(speaker)
+        if len(matched) < len(SETS) and assign(speaker, set()):
+            matched.append(speaker)
     sentences = {speaker: sentence for sentence, speaker in owners.items()}
-    return [(speaker, sentences[speaker]) for speaker in seated]
+    return [(speaker, sentences[speaker]) for speaker in matched]
 
 
 def split(clips: Sequence[tuple[str, str]], holdout_clips: int = 0) -> list[str | None]:
