@@ -238,7 +238,7 @@ def test_a_scorer_is_not_tuned_on_training_clips(cli, first, tmp_path):
     assert cli("build_scorer", *text, "--output", scorer).code == 0
     flags = ("--checkpoint_dir", first / "run", "--dev_files", first / "test.csv", "--beam_width", 2)
     result = cli("tune", *flags, "--scorer_path", scorer)
-    assert (result.code, "Left out 3 of the 5 clips" in result.err) == (0, True)
+    assert (result.code, "Left out 3 of the 5 clips" in result.err) == (0, True), result.err
 
 
 @pytest.mark.slow

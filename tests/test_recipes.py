@@ -20,7 +20,7 @@ def test_these_are_the_recipes():
 def test_recipe_is_valid_and_states_only_its_differences(name):
     config, known = Config.of(config=name), options_by_name(Config.sections().values())
     augment.check(config.augmentation, config.features)
-    defaults = {**{key: option.default for key, option in known.items()}, **models.DEFAULTS[config.model.model]}
+    defaults = {**{key: option.default for key, option in known.items()}, **models.model_defaults(config.model.model)}
     assert [key for key, value in config.given.items() if value == defaults[key] or known[key].path] == ["config"]
 
 
@@ -58,9 +58,8 @@ def test_small_corpus_and_then_finetune_need_no_other_setting_and_give_no_warnin
     first = cli("train", "--config", "small-corpus", *flags("en"), "--device", "cpu")
     second = cli("train", "--config", "finetune", *flags("ru"), "--load_checkpoint_dir", tmp_path / "en" / "run")
     for result, language in ((first, "en"), (second, "ru")):
-        warnings = [
-            line for line in result.err.splitlines() if line.startswith("Warning") and "cannot help" not in line
-        ]
+        lines = result.err.splitlines()
+        warnings = [line for line in lines if line.startswith("Warning") and "too little training" not in line]
         assert (result.code, warnings) == (0, [])
         assert len(events(tmp_path / language / "run", "average")) == 1
     assert "а" in stored(tmp_path / "ru" / "run").model.alphabet.labels

@@ -19,7 +19,7 @@ from deepspeech_tf.console import count
 _UNSPACED_LETTER = r"[\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}]"
 WHY_NOTHING_IS_WRITTEN = (
     "The likely cause is too little training: a network first learns to write nothing, and letters come only after "
-    "hundreds of updates. Train for more --epochs, with --config small-corpus, or from a trained model."
+    "hundreds of updates. Train for more --epochs, or start from a trained model with --load_checkpoint_dir."
 )
 
 

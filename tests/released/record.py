@@ -32,8 +32,7 @@ def interface():
     """A sorted list of promises, each a line of text."""
     from deepspeech_tf.inference.transcription import Stream, Transcriber
     from deepspeech_tf.tools.doctor.finding import Finding
-    from deepspeech_tf.tools.doctor.probes.all_reduce import AllReduce
-    from deepspeech_tf.tools.doctor.probes.trials import Trial
+    from deepspeech_tf.tools.doctor.probes.trials import AllReduce, Trial
     from deepspeech_tf.tools.speed.figures import Figures, GpuFigures, Projection
 
     promises = set()

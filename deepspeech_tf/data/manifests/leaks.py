@@ -60,7 +60,7 @@ class TrainingData:
         covered = np.isin(clips.content_ids, np.concatenate([heard, recordings]))
         indices, segments = _segments(clips)
         covered[indices] |= np.isin(segments["recording"], heard)
-        firsts, lasts = (np.searchsorted(recordings, segments["recording"], side) for side in ("left", "right"))  # type: ignore[call-overload]
+        firsts, lasts = (np.searchsorted(recordings, segments["recording"], side) for side in ("left", "right"))
         for index, segment, first, last in zip(indices, segments, firsts, lasts, strict=True):
             trained = self.segments[first:last]
             overlap_s = np.minimum(trained["end"], segment["end"]) - np.maximum(trained["start"], segment["start"])
