@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deepspeech_tf import preflight
-from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
-from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
 from deepspeech_tf.inference.transcript import Transcript, Word
@@ -40,20 +38,8 @@ def evaluate(checkpoint_dir: str | Path, test_files: Any, **options: Any) -> lis
 
 
 def load_model(checkpoint_dir: str | Path, *, split_at_pauses: bool = False, **options: Any) -> "Transcriber":
-    """A model with `transcribe(path)` and `stream()`, from any kind of checkpoint or model file."""
+    """A model with `transcribe`, `stream`, `features` and `network`, from any kind of checkpoint or model file."""
     config = Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **{**options, "train_files": ()})
+    from deepspeech_tf.inference.transcription import transcriber_for
+
     return transcriber_for(config, split_at_pauses)
-
-
-def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
-    from deepspeech_tf.devices import runtime
-    from deepspeech_tf.devices.memory import out_of_memory_explained
-    from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
-
-    devices = runtime.start(config.devices, one_device=True)
-    spec, weights = load_for_use(config)
-    decoder = build_decoder(config.decoding, spec.alphabet)
-    log.info("Transcribing with %s.", decoder.description)
-    precision = transcribing_precision(spec, devices)
-    with out_of_memory_explained():
-        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision)

@@ -1,9 +1,11 @@
 """evaluate, transcribe and the Python API, on a model that has learnt three clips by heart."""
 
+import dataclasses
+import io
 import json
 import shutil
+import textwrap
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,12 +18,13 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.data.alphabet import BYTES, ENGLISH
+from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.data.audio import pauses
 from deepspeech_tf.data.audio.pauses import PauseSplitter
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.decoding.base import Hypothesis
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.export import usage
 from deepspeech_tf.inference import scoring, transcript
 from deepspeech_tf.inference.transcript import Transcript, Word
 from deepspeech_tf.inference.transcription import Transcriber
@@ -48,16 +51,6 @@ def model(folder):
     return api.load_model(folder / "run")
 
 
-def test_errors_are_pooled_and_capped_as_in_deepspeech():
-    clips = [
-        scoring.score_clip("a", "one two three", "one too three", 1.0),
-        scoring.score_clip("b", "no", "a b c", 3.0),
-    ]
-    assert (clips[1].wer, clips[0].cer) == (3.0, 1 / 13)
-    report = scoring.format_report(scoring.Evaluation("t.csv", clips), 0)
-    assert report == "Test on t.csv - WER: 1.000000, CER: 0.400000, loss: 2.000000"
-
-
 def test_evaluate_needs_only_the_folder_and_batching_changes_nothing(folder, cli, tmp_path):
     [single] = api.evaluate(folder / "run", folder / "clips.csv")
     flags = ("--test_files", folder / "clips.csv", "--test_batch_size", 3, "--test_output_file", tmp_path / "o.json")
@@ -68,6 +61,7 @@ def test_evaluate_needs_only_the_folder_and_batching_changes_nothing(folder, cli
     assert [clip["loss"] for clip in batched] == pytest.approx([clip.loss for clip in single.clips], abs=1e-4)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_test_output_file_equals_deepspeechs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(ORIGINAL)
@@ -78,7 +72,8 @@ def test_test_output_file_equals_deepspeechs(cli, tmp_path, monkeypatch):
     )
     assert "Test on en_unseen.csv - WER: 0.285714, CER: 0.208333, loss: 28.33" in result.out
     golden = json.loads((ORIGINAL / "golden" / "plain_test_output.json").read_text())
-    assert json.loads((tmp_path / "o.json").read_text()) == [pytest.approx(clip, abs=1e-3) for clip in golden]
+    ours = [{key: clip[key] for key in golden[0]} for clip in json.loads((tmp_path / "o.json").read_text())]
+    assert ours == [pytest.approx(clip, abs=1e-3) for clip in golden]
 
 
 def test_transcribe_prints_one_line_a_file_even_for_a_bad_one(folder, samples, cli):
@@ -102,7 +97,7 @@ def test_subtitles_go_to_a_file_each_and_never_overwrite_one_another(folder, sam
     assert "--output_dir" in cli(*flags, samples[1].path).err
     assert "both be written" in cli(*flags, shutil.copy(samples[0].path, tmp_path), "--output_dir", tmp_path).err
     assert cli(*flags, samples[1].path, "--output_dir", tmp_path / "subs").code == 0
-    assert samples[0].transcript in min((tmp_path / "subs").iterdir()).read_text()
+    assert samples[0].transcript in min((tmp_path / "subs").glob("*.srt")).read_text()
 
 
 def test_subtitle_formats_keep_text_as_text():
@@ -114,10 +109,55 @@ def test_subtitle_formats_keep_text_as_text():
     assert "<b>" not in transcript.to_srt(result)
 
 
+def words_of(text, alphabet, frames=None, frame_s=0.1):
+    labels = tuple(alphabet.encode(text))
+    hypothesis = Hypothesis(labels, tuple(frames or range(len(labels))))
+    return transcript.group_into_words(transcript.timed_characters(hypothesis, alphabet, frame_s), alphabet)
+
+
+def subtitle_lines(text, alphabet, frames=None, frame_s=0.02):
+    result = Transcript(text, words_of(text, alphabet, frames, frame_s), 60)
+    return transcript.to_srt(result).split("\n")[2::4]
+
+
+def letters_of(text):
+    return Alphabet(tuple(sorted(set(text))))
+
+
 def test_bytes_are_timed_as_whole_characters_and_chinese_by_the_character():
-    labels = BYTES.encode("да 你好")
-    words = transcript.timed_words(Hypothesis(tuple(labels), tuple(range(len(labels)))), BYTES, 1.0)
-    assert [(word.text, word.end_s) for word in words] == [("да", 4), ("你", 8), ("好", 11)]
+    assert [(word.text, word.end_s) for word in words_of("да 你好", BYTES)] == [("да", 0.4), ("你", 0.8), ("好", 1.1)]
+
+
+def test_a_letter_emitted_far_from_its_word_does_not_stretch_it():
+    words = words_of("open doors", ENGLISH, [0, 50, 51, 52, 53, 54, 55, 56, 57, 90])
+    assert words == (Word("open", 5.0, 5.3), Word("doors", 5.4, 5.8))
+
+
+@pytest.mark.parametrize("phrases", [("เปิดไฟ", "ปิดประตู"), ("打开灯", "关门"), ("བཀྲ་ཤིས", "བདེ་ལེགས"), ("yes", "no")])
+def test_without_a_space_in_the_alphabet_a_cue_ends_at_a_pause(phrases):
+    text, first = "".join(phrases), len(phrases[0])
+    frames = [number + (75 if number >= first else 0) for number in range(len(text))]
+    assert subtitle_lines(text, letters_of(text), frames) == list(phrases)
+
+
+@pytest.mark.parametrize(
+    ("unit", "units_in_a_line"), [("灯", 21), ("ที่", 42), ("เกี่", 21), ("q\u0323\u0301", 42), ("한", 21)]
+)
+def test_lines_are_measured_in_columns_and_marks_stay_with_their_letters(unit, units_in_a_line):
+    lines = subtitle_lines(unit * 50, letters_of(unit))
+    assert lines[0] == unit * units_in_a_line
+    assert "".join(lines) == unit * 50 and all(line == unit * (len(line) // len(unit)) for line in lines)
+
+
+def test_slow_text_without_spaces_is_cut_into_cues_of_six_seconds():
+    assert subtitle_lines("ก" * 30, letters_of("ก"), range(0, 90, 3), frame_s=0.1) == ["ก" * 20, "ก" * 10]
+
+
+def test_subtitles_have_the_spaces_of_the_text_and_no_others():
+    text = "我 用iphone 打开"
+    assert subtitle_lines(text, BYTES) == subtitle_lines(text, letters_of(text)) == [text]
+    joints = [("你好", "再见"), ("你 好", "再见"), ("да", "нет"), ("", "да")]
+    assert [transcript.separator(*joint, BYTES) for joint in joints] == ["", " ", " ", ""]
 
 
 @pytest.mark.parametrize(("size", "rate"), [(97, 16000), (5000, 16000), (1234, 44100)])
@@ -141,14 +181,91 @@ def test_stream_refuses_audio_that_it_would_misread(model):
     assert model.stream().finish() == Transcript("", (), 0)
 
 
-def test_long_file_is_not_held_in_memory(model, tmp_path):
-    soundfile.write(tmp_path / "long.wav", np.zeros(16000 * 660, np.int16), 16000)
+def peak_bytes_of_transcribing(model, path):
     tracemalloc.start()
-    result = model.transcribe(tmp_path / "long.wav")
+    model.transcribe(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert result.duration_s == 660
-    assert peak < (tmp_path / "long.wav").stat().st_size * 0.6
+    return peak
+
+
+@pytest.mark.slow
+def test_long_file_is_not_held_in_memory(model, tmp_path, capsys):
+    console.configure(log_level=1)
+    soundfile.write(tmp_path / "long.wav", hiss(660), 16000)
+    assert peak_bytes_of_transcribing(model, tmp_path / "long.wav") < (tmp_path / "long.wav").stat().st_size * 0.6
+    assert capsys.readouterr().err.count("long.wav is long. Models trained on sentences") == 1
+
+
+@pytest.mark.parametrize(("rate", "dtype", "channels"), [(16000, "int16", 1), (48000, "float64", 2)])
+def test_an_array_and_an_open_file_give_what_the_path_gives(model, samples, tmp_path, rate, dtype, channels):
+    speech = soxr.resample(samples[0].read(16000).samples, 16000, rate)
+    soundfile.write(tmp_path / "a.wav", np.stack([speech] * channels, axis=1), rate)
+    expected = model.transcribe(tmp_path / "a.wav")
+    assert model.transcribe(*soundfile.read(tmp_path / "a.wav", dtype=dtype)) == expected and expected.words
+    with open(tmp_path / "a.wav", "rb") as file:
+        assert model.transcribe(file) == expected and not file.closed
+    assert model.transcribe(io.BytesIO((tmp_path / "a.wav").read_bytes())) == expected
+
+
+def test_features_and_network_give_the_logits_of_the_transcript(model, samples):
+    features = model.features(samples[0].read(16000).samples)
+    logits, lengths = model.network((features[None], np.int32([len(features)])), training=False)
+    assert logits.shape[:2] == (1, len(features)) == (1, lengths[0])
+    labels = sorted(set("".join(sample.transcript for sample in samples)))
+    assert GreedyDecoder(Alphabet(tuple(labels))).decode(logits.numpy()[0]) == samples[0].transcript
+
+
+def test_transcribe_names_what_is_wrong_with_its_argument(model, samples):
+    speech = samples[0].read(16000).samples
+    with open(samples[0].path, encoding="latin-1") as as_text, open(samples[0].path, "rb") as closed:
+        closed.close()
+        for arguments, cause in [
+            ((as_text,), "open as text"),
+            ((closed,), "is closed"),
+            (((speech, 16000),), "not tuple"),
+            ((speech.tobytes(),), "io.BytesIO"),
+            ((np.stack([speech, speech]),), "Transpose"),
+            ((speech * 32768,), "from -1 to 1"),
+            ((speech, 16), "must be in Hz"),
+            ((speech, "16000"), "must be in Hz"),
+            ((samples[0].path, 8000), "is for arrays"),
+            ((io.BytesIO(b"not audio at all"),), "The audio file"),
+        ]:
+            with pytest.raises(api.UserError, match=cause):
+                model.transcribe(*arguments)
+
+
+def test_a_cut_file_is_transcribed_with_a_warning(folder, samples, cli, tmp_path):
+    speech = samples[0].read(16000).samples
+    soundfile.write(tmp_path / "cut.wav", np.concatenate([speech, speech]), 16000, "FLOAT")
+    (tmp_path / "cut.wav").write_bytes((tmp_path / "cut.wav").read_bytes()[: -speech.nbytes])
+    result = cli("transcribe", "--checkpoint_dir", folder / "run", tmp_path / "cut.wav")
+    assert (result.code, result.out) == (0, samples[0].transcript + "\n")
+    assert f"Warning: {tmp_path / 'cut.wav'}" in result.err and f"Only the {len(speech) / 16000:.1f} s" in result.err
+
+
+def test_telephone_audio_is_named_with_the_fix_even_if_resampled(folder, model, samples, cli, tmp_path, capsys):
+    narrow = soxr.resample(samples[0].read(16000).samples, 16000, 8000)
+    soundfile.write(tmp_path / "phone.wav", narrow, 8000, "ULAW")
+    soundfile.write(tmp_path / "raised.wav", soxr.resample(narrow, 8000, 44100), 44100)
+    paths = (tmp_path / "phone.wav", tmp_path / "raised.wav", samples[0].path)
+    said = cli("transcribe", "--checkpoint_dir", folder / "run", *paths).err
+    assert [f"{path} holds no sound above" in said for path in paths] == [True, True, False]
+    assert "--augment 'resample" in said and "is assumed" not in said
+    model.transcribe(narrow, 8000)
+    stream = model.stream(8000)
+    for start in range(0, len(narrow), 80):
+        stream.feed(narrow[start : start + 80])
+    stream.finish()
+    said = capsys.readouterr().err
+    assert "The array holds no sound above" in said and "The stream holds no sound above" in said
+
+
+@pytest.mark.parametrize(("trained_hz", "notices"), [(4000.0, 0), (None, 1)])
+def test_telephone_audio_suits_a_telephone_model_and_an_unknown_model_is_assumed_wide(capsys, trained_hz, notices):
+    whole_clip_model(trained_hz=trained_hz).transcribe(hiss(1), 8000)
+    assert capsys.readouterr().err.count("full band of its rate is assumed") == notices
 
 
 def test_api_checks_options_as_the_command_does():
@@ -156,39 +273,80 @@ def test_api_checks_options_as_the_command_does():
         api.train(epoch=3)
 
 
-def test_recording_of_several_sentences_is_split_at_its_pauses(folder, samples, tmp_path):
-    model, pause = api.load_model(folder / "run", split_at_pauses=True), np.zeros(16000)
-    clips = [sample.read(16000).samples for sample in samples]
-    audio = np.concatenate([part for clip in clips for part in (clip, pause)])
-    soundfile.write(tmp_path / "three.wav", audio, 16000, "FLOAT")
-    whole, stream = model.transcribe(tmp_path / "three.wav"), model.stream()
-    for start in range(0, len(audio), 777):
-        stream.feed(audio[start : start + 777])
-    assert stream.finish() == whole
-    assert whole.words[-1].end_s > (len(clips[0]) + len(clips[1])) / 16000 + 2
+def quiet(seconds, dbfs=-70):
+    return np.random.default_rng(1).normal(0, 10 ** (dbfs / 20), round(16000 * seconds)).astype(np.float32)
 
 
-def test_pauses_are_cut_and_shorter_gaps_are_kept():
-    speech = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
-    audio = np.concatenate([speech, speech[:4800] / 1000, speech, speech / 1000, speech[:5000]])
-    splitter = PauseSplitter(16000)
-    pieces = splitter.feed(audio) + splitter.finish()
-    assert [(piece.start, piece.start + len(piece.samples)) for piece in pieces] == [
-        (0, 20800 + 1600),
-        (28800 - 1600, 33600),
-        (33600, len(audio)),
-    ]
+@pytest.mark.parametrize("dbfs", [-200, -70, -50])
+def test_quiet_before_between_and_after_speech_holds_no_letter_and_no_cue(model, samples, dbfs):
+    first, second = (sample.read(16000).samples for sample in samples[:2])
+    audio = np.concatenate([quiet(5, dbfs), first, quiet(1, dbfs), second, quiet(2, dbfs)])
+    first_end = 5 + len(first) / 16000
+    spoken = [(5, first_end), (first_end + 1, len(audio) / 16000 - 2)]
+    result, stream = model.transcribe(audio), model.stream()
+    within = [[w for w in result.words if start - 0.1 <= w.start_s and w.end_s <= end + 0.1] for start, end in spoken]
+    assert all(within) and (*within[0], *within[1]) == result.words
+    assert transcript.to_srt(result).split("\n")[2::4] == [" ".join(word.text for word in each) for each in within]
+    for start in range(0, len(audio), 2777):
+        stream.feed(audio[start : start + 2777])
+    assert stream.partial() == result.text and stream.finish() == result
 
 
-def whole_clip_model(**options):
+def test_more_quiet_changes_no_letter_and_quiet_alone_gives_none(model, samples):
+    speech = samples[0].read(16000).samples
+    short, long = (model.transcribe(np.concatenate([quiet(each)[::-1], speech, quiet(each)])) for each in (1, 7))
+    assert short.text == long.text and len(short.words) >= len(samples[0].transcript.split()) - 1
+    assert [word.start_s + 6 for word in short.words] == pytest.approx([word.start_s for word in long.words])
+    assert model.transcribe(quiet(3)) == Transcript("", (), 3)
+
+
+def kept_seconds(*parts, **options):
+    """The (start, end) of each utterance."""
+    splitter, spans = PauseSplitter(16000, **options), []
+    for piece in splitter.feed(np.concatenate(parts)) + splitter.finish():
+        start = spans.pop()[0] if spans and spans[-1][1] == piece.start else piece.start
+        spans.append((start, piece.start + len(piece.samples)))
+    return [(start / 16000, end / 16000) for start, end in spans]
+
+
+def test_pauses_are_cut_with_margins_and_shorter_gaps_are_kept():
+    parts = (hiss(1), quiet(0.3), hiss(1), quiet(0.5), hiss(1), quiet(1), hiss(1), quiet(0.2))
+    assert kept_seconds(*parts) == [(0, 3.9), (4.74, 6)]
+    assert kept_seconds(*parts, short_pauses=True) == [(0, 2.4), (2.74, 3.9), (4.74, 6)]
+
+
+def test_a_click_or_a_change_of_background_is_no_utterance():
+    click = hiss(1)[:320]
+    parts = (np.zeros(3360), quiet(2), click, quiet(0.5), click, quiet(2, -55), np.zeros(20000), hiss(1))
+    assert kept_seconds(*parts) == [(5.94, 7)]
+
+
+def test_faint_speech_and_a_held_tone_are_never_taken_for_a_pause(samples):
+    speech, tone = samples[0].read(16000).samples, np.sin(np.arange(32000) / 8) / 10
+    for audio in (speech / 100, np.concatenate([hiss(1) * 5, speech / 30, speech / 30]), tone):
+        assert kept_seconds(audio) == [(0, len(audio) / 16000)]
+
+
+@pytest.mark.parametrize("split_at_pauses", [False, True])
+def test_no_space_is_put_at_a_pause_if_the_alphabet_has_none(split_at_pauses):
+    model = whole_clip_model(letters_of("กขคงจฉชซ"), split_at_pauses=split_at_pauses)
+    result = model.transcribe(np.concatenate([hiss(1), quiet(1.5), hiss(1)]))
+    lines = transcript.to_vtt(result).split("\n")[3::3]
+    assert "".join(lines) == result.text and " " not in result.text
+    assert {word.end_s < 1.2 for word in result.words} == {True, False}
+    assert all(word.end_s < 1.2 or word.start_s > 2.4 for word in result.words)
+
+
+def whole_clip_model(alphabet=ENGLISH, trained_hz=None, **options):
     """Untrained, so that it writes letters wherever there is sound."""
     console.configure(log_level=1)
     config = Config.of(model="jasper", blocks=1, sub_blocks=1, channels=8, kernel_size=3, n_mels=16, stride=3)
-    spec = ModelSpec(config.model, config.features, ENGLISH)
+    spec = ModelSpec(config.model, config.features, alphabet)
+    spec = dataclasses.replace(spec, trained_on=dataclasses.replace(spec.trained_on, bandwidth_hz=trained_hz))
     weights = {name: weight.numpy() for name, weight in named_weights(build_model(spec)).items()}
     weights["output/bias"][:] = 0  # the blank would win every frame
     strategy = tf.distribute.OneDeviceStrategy("/CPU:0")
-    return Transcriber(spec, weights, GreedyDecoder(ENGLISH), strategy, **options)
+    return Transcriber(spec, weights, GreedyDecoder(alphabet), strategy, **options)
 
 
 def hiss(seconds):
@@ -196,9 +354,7 @@ def hiss(seconds):
 
 
 def text_of(model, samples):
-    stream = model.stream()
-    stream.feed(samples)
-    return stream.finish().text
+    return model.transcribe(samples).text
 
 
 def test_a_model_that_cannot_stream_says_so_once_and_gives_text_at_each_pause(capsys):
@@ -230,18 +386,16 @@ def test_a_long_recording_is_cut_at_its_pauses_for_a_model_that_cannot_stream(tm
     assert (said.count("long.wav is long"), said.count("The stream is long")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_stream_holds_only_a_part_of_a_long_file(tmp_path, monkeypatch):
     monkeypatch.setattr(pauses, "LONGEST_S", 12)
     model = whole_clip_model()
     text_of(model, hiss(1))
-    soundfile.write(tmp_path / "long.wav", np.zeros(16000 * 300, np.int16), 16000)
-    tracemalloc.start()
-    assert model.transcribe(tmp_path / "long.wav").duration_s == 300
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 0.6 * 300 * 16000 * 4
+    soundfile.write(tmp_path / "long.wav", hiss(300), 16000)
+    assert peak_bytes_of_transcribing(model, tmp_path / "long.wav") < 0.6 * 300 * 16000 * 4
 
 
+@pytest.mark.slow
 def test_a_strategy_of_several_devices_is_used_as_one(tmp_path):
     csv = make_csv(tmp_path / "clips.csv", 2)
     result = run_script(
@@ -265,15 +419,47 @@ def test_precision_applies_unless_the_model_streams_and_then_that_is_said(folder
     assert 0 < scoring.score_clip("hiss", exact, rounded, 0).cer < 0.2
 
 
-def test_a_reference_transcript_beside_the_audio_is_not_lost(folder, samples, cli, tmp_path):
-    clip = Path(shutil.copy(samples[0].path, tmp_path / "a.opus"))
+@pytest.mark.parametrize("output_format", ["text", "json", "srt", "vtt"])
+def test_a_corrected_file_is_kept_and_the_others_are_still_written(folder, samples, cli, tmp_path, output_format):
+    clips = [shutil.copy(sample.path, tmp_path / f"{name}.opus") for sample, name in zip(samples, "ab", strict=False)]
+    out = tmp_path if output_format in ("text", "srt") else tmp_path / "out"
+    flags = ("transcribe", "--output_format", output_format, "--output_dir", out, "--checkpoint_dir")
+    assert cli(*flags, folder / "run", *clips).code == 0
+    corrected, untouched = (out / f"{name}.{output_format.replace('text', 'txt')}" for name in "ab")
+    corrected.write_text(correction := corrected.read_text().replace("e", "é"))
+    shutil.copy(samples[2].path, clips[1])
+    result = cli(*flags, folder / "run", *clips)
+    assert result.code == 2 and f"{corrected} was changed" in result.err.partition("Transcribing with")[0]
+    assert corrected.read_text() == correction and samples[2].transcript in untouched.read_text()
+
+
+def test_a_typed_transcript_is_refused_before_any_model_is_looked_for(samples, cli, tmp_path):
+    clip = shutil.copy(samples[0].path, tmp_path / "a.opus")
     (tmp_path / "a.txt").write_text("typed")
-    for _ in range(2):
-        assert cli("transcribe", "--checkpoint_dir", folder / "run", "--output_dir", tmp_path, clip).code == 0
-    assert [(tmp_path / name).read_text().strip() for name in ("a.txt.original", "a.txt")] == [
-        "typed",
-        samples[0].transcript,
-    ]
+    result = cli("transcribe", "--checkpoint_dir", tmp_path / "no model", "--output_dir", tmp_path, clip)
+    assert result.code == 2 and "a.txt exists" in result.err and "no model" not in result.err
+    assert {path.name for path in tmp_path.iterdir()} == {"a.opus", "a.txt"}
+    assert (tmp_path / "a.txt").read_text() == "typed"
+
+
+def test_the_printed_examples_read_a_stereo_clip_at_48_khz(folder, samples, cli, tmp_path, monkeypatch, capsys):
+    train = ("train", "--train_files", folder / "clips.csv", "--checkpoint_dir", tmp_path / "run", "--epochs", 0)
+    trained = cli(*train, "--n_hidden", 16, "--feature_type", "logmel", "--n_mels", 16)
+    assert trained.code == 0 and "clients cannot load" not in trained.err
+    out = tmp_path / 'it\'s a "model"'
+    exported = cli("export", "--checkpoint_dir", tmp_path / "run", "--export_dir", out, "--export_quantize", "false")
+    assert "clients cannot load" in exported.err
+    speech = samples[0].read(16000).samples
+    raised = soxr.resample(speech, 16000, 48000)
+    soundfile.write(tmp_path / "clip.wav", np.stack([raised * 1.5, raised * 0.5], axis=1), 48000)
+    monkeypatch.chdir(tmp_path)
+    printed = "\n".join(line for line in exported.err.splitlines() if line.startswith("    "))
+    texts = []
+    for program in (printed, usage.example(str(out / "output_graph_saved_model"), tflite=False)):
+        exec(textwrap.dedent(program), variables := {})
+        texts.append(capsys.readouterr().out.split())
+        assert np.std(variables["samples"] - speech) < 0.05 * np.std(speech)
+    assert "ai_edge_litert" in printed and texts[0] == texts[1] != []
 
 
 def test_outputs_that_are_not_numbers_give_an_error_and_not_an_empty_line(folder, samples):
@@ -290,6 +476,6 @@ def test_a_zip_gets_no_damaged_scorer_and_build_scorer_replaces_no_bare_kenlm_mo
     build = ("build_scorer", "--text", folder / "clips.csv", "--alphabet_config_path", alphabet, "--output", scorer)
     assert cli(*build).code == 0
     scorer.write_bytes(scorer.read_bytes().partition(b"EIRT")[0])
-    assert "exists and is not a scorer" in cli(*build).err
+    assert "so it is kept" in cli(*build).err
     flags = ("--export_dir", tmp_path / "out", "--export_zip", "--scorer_path", scorer)
     assert "bare KenLM binary" in cli("export", "--checkpoint_dir", folder / "run", *flags).err

@@ -1,6 +1,6 @@
 """`transcribe`: audio files to text, JSON or subtitles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from deepspeech_tf import files
@@ -13,10 +13,13 @@ from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.transcribe import TranscribeOptions
 from deepspeech_tf.console import count, log
-from deepspeech_tf.errors import UserError
+from deepspeech_tf.errors import ProtectedFile, UserError
+
+_TRANSCRIPT = files.Kind("transcript")
 
 
 def _targets(inputs: Sequence[str], options: TranscribeOptions) -> dict[str, Path]:
+    """The output file of each input. Empty if the output is printed."""
     if not options.output_dir:
         if len(inputs) > 1 and options.output_format in ("srt", "vtt"):
             raise UserError("Subtitles for several files need a file each. Pass --output_dir.")
@@ -27,23 +30,25 @@ def _targets(inputs: Sequence[str], options: TranscribeOptions) -> dict[str, Pat
     for name in inputs:
         target = Path(options.output_dir) / f"{Path(name).stem}.{extension}"
         if owners.setdefault(target, name) != name:
-            raise UserError(f"{owners[target]} and {name} would both be written to {target}. Rename one.")
+            raise UserError(
+                f"{owners[target]} and {name} would both be written to {target}. "
+                "Rename one, or transcribe them into different folders."
+            )
     return {name: target for target, name in owners.items()}
 
 
-def _keep_reference(target: Path, audio: Path, output: str) -> None:
-    """A file of that name beside the audio may be a transcript that somebody typed."""
-    kept = target.with_name(f"{target.name}.original")
-    if not target.is_file() or kept.exists() or not target.parent.samefile(audio.parent):
-        return
-    if target.read_bytes() != output.encode():
-        log.warning("%s was there already, and is kept as %s.", target, target.rename(kept))
+def _may_write(target: Path) -> bool:
+    try:
+        files.require_replaceable(target, _TRANSCRIPT, "output_dir")
+    except ProtectedFile as error:
+        log.error("%s", error)
+        return False
+    return True
 
 
 def _transcribe(invocation: Invocation) -> None:
-    from deepspeech_tf import api
     from deepspeech_tf.data.audio import reading
-    from deepspeech_tf.inference import transcript
+    from deepspeech_tf.inference.transcript import formatted
 
     inputs, options = invocation.arguments, invocation.section(TranscribeOptions)
     if not inputs:
@@ -51,42 +56,37 @@ def _transcribe(invocation: Invocation) -> None:
     targets = _targets(inputs, options)
     if not any(Path(name).exists() for name in inputs):
         reading.require_audio(inputs[0])
-    forms: dict[str, Callable[[transcript.Transcript, str], str]] = {
-        "text": lambda result, _: result.text + "\n",
-        "json": transcript.to_json,
-        "srt": lambda result, _: transcript.to_srt(result),
-        "vtt": lambda result, _: transcript.to_vtt(result),
-    }
-    transcriber = api.transcriber_for(invocation.config(), options.split_at_pauses)
-    failed = 0
-    for name in inputs:
+    # One corrected file does not hold up the rest of a folder.
+    pending = [name for name in inputs if not targets or _may_write(targets[name])]
+    if not pending:
+        raise UserError("Nothing was transcribed; see above.")
+    from deepspeech_tf.inference.transcription import transcriber_for  # late, as it loads TensorFlow
+
+    transcriber = transcriber_for(invocation.config(), options.split_at_pauses)
+    failed = len(inputs) - len(pending)
+    for name in pending:
         try:
-            output = forms[options.output_format](transcriber.transcribe(name), name)
-        except reading.AudioError as error:
+            output = formatted(transcriber.transcribe(name), options.output_format, name)
+            if targets:
+                files.write_text(targets[name], output, _TRANSCRIPT)
+                log.info("Wrote %s.", targets[name])
+            else:
+                print(output, end="", flush=True)
+        except (reading.AudioError, ProtectedFile) as error:
             log.error("%s", error)
             failed += 1
             if not targets and options.output_format == "text":
                 print(flush=True)  # so that line N is still file N
-            continue
-        if targets:
-            _keep_reference(targets[name], Path(name), output)
-            files.write_text(targets[name], output)
-            log.info("Wrote %s.", targets[name])
-        else:
-            print(output, end="", flush=True)
     if failed:
-        raise UserError(f"{failed} of {count(len(inputs), 'file')} could not be read; see above.")
+        raise UserError(f"{failed} of {count(len(inputs), 'file')} could not be transcribed; see above.")
 
 
 COMMAND = Command(
     "transcribe",
     "Audio files to text, one line a file, or to JSON or subtitles with word timings.",
-    [
-        *(TranscribeOptions, CheckpointOptions, DecodingOptions, DeviceOptions),
-        *(TextOptions, FeatureOptions, ModelOptions),
-    ],
+    [TranscribeOptions, CheckpointOptions, DecodingOptions, DeviceOptions, TextOptions, FeatureOptions, ModelOptions],
     _transcribe,
     arguments="FILE...",
-    unused=("normalize_text",),
+    unused=("normalize_text", "keep_characters", "merge_characters"),
     takes_train_flags=True,
 )

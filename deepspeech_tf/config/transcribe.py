@@ -15,8 +15,13 @@ class TranscribeOptions:
         choices=("text", "json", "srt", "vtt"),
     )
     output_dir: str = option(
-        "", "Write one file for each input here, named after it, instead of to standard output.", path=True
+        "",
+        "Write one file for each input here, named after it, instead of to standard output. "
+        "A file that you corrected is kept.",
+        path=True,
     )
     split_at_pauses: bool = option(
-        False, "Start afresh after each pause of 0.4 s. It suits long recordings, which training did not show."
+        False,
+        "Start afresh after pauses of 0.4 s, not only after those of 0.8 s. "
+        "It suits long recordings, for a model that was trained on single sentences.",
     )
