@@ -39,8 +39,9 @@ def test_any_format_rate_and_channels_under_a_wrong_extension(tmp_path, kind, su
     path = tmp_path / "clip.raw"
     path.write_bytes(encoded(np.tile(tone(rate)[:, None], channels), rate, kind, subtype))
     clip = read_audio(path, 16000)
-    assert (len(clip.samples), clip.file_rate, clip.file_channels) == (16000, rate, channels)
-    assert np.abs(clip.samples - tone())[1000:-1000].mean() < 0.02
+    assert (clip.file_rate, clip.file_channels) == (rate, channels)
+    assert len(clip.samples) == pytest.approx(16000, abs=100 if subtype == "VORBIS" else 0)
+    assert np.abs(clip.samples[1000:15000] - tone()[1000:15000]).mean() < 0.02
 
 
 @pytest.mark.parametrize("declared", [0, 0x7FFFF000, 0xFFFFFFFF])

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from deepspeech_tf import console
+from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.manifests import cache as cache_module
 from deepspeech_tf.data.manifests.cache import ClipCache
 from deepspeech_tf.data.manifests.sample import Sample
@@ -65,12 +66,24 @@ def test_a_spoilt_value_is_announced_and_renewed(path, clips, capsys):
     assert capsys.readouterr().err.count("holds damaged entries") == 1
 
 
-def test_a_row_without_a_checksum_still_serves(path, clips):
-    status = os.stat(clips[1].path)
-    row = (f"settings {clips[1].path}".encode(), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", b"old")
-    with contextlib.closing(sqlite3.connect(path)) as database, database:
-        database.execute("INSERT INTO clips_v1 VALUES (?, ?, ?)", row)
-    assert stored(path, clips) == [VALUE, b"old", None]
+def test_what_an_earlier_reader_stored_is_renewed(path, clips, monkeypatch):
+    monkeypatch.setattr(reading, "VERSION", reading.VERSION + 1)
+    assert stored(path, clips[:1]) == [None]
+
+
+@pytest.mark.parametrize("is_database", [True, False])
+def test_somebody_elses_file_is_left_alone(clips, tmp_path, capsys, is_database):
+    theirs = tmp_path / "notes.sqlite"
+    if is_database:
+        with contextlib.closing(sqlite3.connect(theirs)) as database:
+            database.execute("CREATE TABLE notes (words)")
+    else:
+        theirs.write_text("my notes\n" * 100)
+    before = theirs.read_bytes()
+    with contextlib.closing(ClipCache(theirs, "settings")) as cache:
+        cache.put([(clips[0], VALUE)])
+    assert theirs.read_bytes() == before
+    assert "notes.sqlite" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kept", [100, 5000, 14000])

@@ -142,8 +142,8 @@ def test_a_delimiter_that_spills_into_a_column_which_other_rows_omit_is_pointed_
 def test_text_that_was_opened_in_a_code_page_and_saved_again_is_refused(tmp_path, words, code_page):
     def read(transcript):
         write_csv(tmp_path / "set.csv", [(tmp_path / "a.wav", transcript)])
-        return read_listings(DataOptions(train_files=(str(tmp_path / "set.csv"),)), True)
+        return read_listings(DataOptions(train_files=(str(tmp_path / "set.csv"),)))
 
-    assert read(words)[0].samples[0].transcript == text.normalize(words)
+    assert read(words)[0].samples[0].transcript == words
     with pytest.raises(UserError, match="line 2: the transcripts are garbled"):
         read(words.encode().decode(code_page, "ignore"))

@@ -5,7 +5,7 @@ import numpy as np
 # Clips are sorted by their length give or take this share: enough to change a batch's members from
 # one epoch to the next, while padding stays at a few per cent.
 _LENGTH_JITTER = 0.04
-_JITTER_BESIDE_SPEEDS = 0.01  # speed factors, which leave a set out of order, change the members already
+_JITTER_BESIDE_SPEEDS = 0.01  # speed factors already change a batch's members
 
 Plan = list[np.ndarray]  # each batch's indices into a ClipSet
 
@@ -44,7 +44,7 @@ def plan_epoch(frames: np.ndarray, batch_size: int, seed: int, epoch: int, batch
         steps = np.diff(frames)
         jitter = _JITTER_BESIDE_SPEEDS if (steps > 0).any() and (steps < 0).any() else _LENGTH_JITTER
         order = np.argsort(frames * random.uniform(1 - jitter, 1 + jitter, len(frames)))
-        # The partial batch moves about, lest the longest clips always get an update to themselves.
+        # The one smaller batch gets a random place, or it would always hold the longest clips.
         sizes = random.permutation([len(batch) for batch in in_order(len(frames), batch_size)])
         batches = np.split(order, np.cumsum(sizes)[:-1])
     return [batches[index] for index in random.permutation(len(batches))]

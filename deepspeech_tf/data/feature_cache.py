@@ -32,7 +32,7 @@ def _entry(sample: Sample, factor: float) -> Sample:
 
 
 def _settings(options: FeatureOptions, trimmed: bool) -> str:
-    """Stored caches are keyed by this text, so it must not change."""
+    """Entries are keyed by this text. If it changed, those already stored would stay on disk unused."""
     kind = f"logmel {options.n_mels}" if options.feature_type == "logmel" else options.feature_type
     if options.feature_normalization != "none":
         kind += f" normalized={options.feature_normalization}"
@@ -67,7 +67,9 @@ class FeatureCache:
             log.warning(
                 "The cache %s would take %s, and its disk has %s free. Nothing more is stored in it, so training "
                 "may be slower. Free some space, or put --feature_cache on another disk.",
-                *(self.path, _size(expected), _size(free)),
+                self.path,
+                _size(expected),
+                _size(free),
             )
 
     def get(self, clips: Iterable[tuple[Sample, float]]) -> list[np.ndarray | None]:

@@ -6,7 +6,7 @@ _WINDOW_S = 0.016
 _LOWEST_EDGE_HZ = 2500  # a drop below this is a vowel's own
 _BAND_HZ = 1000  # below an edge, whose level is compared with all above it
 _SLOPE_HZ = 250  # on each side of an edge, left to the filter that made it
-_DROP_DB = 30
+_DROP_DB = 27  # speech falls by up to 23 dB within so narrow a range
 _NOTICEABLE_SHARE = 0.7  # 8 kHz audio has 0.5 of what 16 kHz audio has, and codecs leave over 0.8
 
 

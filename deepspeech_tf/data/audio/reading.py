@@ -1,37 +1,40 @@
-"""Audio files -> mono float32 samples at the model's rate. The format is recognised by content."""
+"""Audio and video files -> mono float32 samples at the model's rate. The format is recognised by content."""
 
 import contextlib
 import hashlib
 import io
+import itertools
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import av
 import numpy as np
-import soundfile
 import soxr
 
 from deepspeech_tf import stalls
-from deepspeech_tf.data.audio import headers
+from deepspeech_tf.data.audio import containers, decoding, segments
+from deepspeech_tf.data.audio.containers import Incomplete, Unusable
+from deepspeech_tf.data.audio.decoding import BLOCK_S as BLOCK_S
+from deepspeech_tf.data.audio.decoding import OPUS_RATES as OPUS_RATES
+from deepspeech_tf.data.audio.decoding import TRAINING_SCALE as TRAINING_SCALE
+from deepspeech_tf.data.audio.decoding import Block
 from deepspeech_tf.errors import UserError
 
-# DeepSpeech trains on 16-bit samples divided by 32767; libsndfile divides by 32768.
-TRAINING_SCALE = np.float32(32768 / 32767)
-OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+Source = str | Path | bytes | BinaryIO  # a path, a file's content, or an open file
+
+VERSION = 3  # of the reader. Raise it when any file is read differently, or newly refused: caches then renew.
 MAX_CLIP_S = 600
-BLOCK_S = 10
-_MIN_RATE, _MAX_RATE = 1000, 768_000
 _MAX_CHANNELS = 32
 _LOUDEST_FLOAT = 8.0  # lossy decoders overshoot 1 a little
-_UNSCALED_FLOAT = 100.0  # no mix of clips is this loud, and all but silence is if its scale is 32768
-_CANCELLED_POWER = 0.01
 _OTHER_CONTENT = {
     b"<": "it is a web page, not audio: download it again",
     b"version https://git-lfs": "it is a Git LFS pointer, not audio: run git lfs pull",
     b"PK\x03\x04": "it is a zip archive, not audio: unpack it",
-    b"\x1a\x45\xdf\xa3": "it is WebM or Matroska: convert it to WAV or FLAC, with ffmpeg for one",
+    b"#EXTM3U": "it is a playlist, not audio: name the recordings themselves",
 }
 
 
@@ -54,129 +57,81 @@ class EndsEarly(AudioError):
 @dataclass(frozen=True)
 class Clip:
     samples: np.ndarray  # float32 [samples], at the rate that was asked for
-    file_rate: int
-    file_channels: int
+    blocks: Sequence[Block]  # the same at the file's own rate
+    missing_s: float = 0.0  # that its header promises beyond its end: too little to refuse it
+
+    @property
+    def file_rate(self) -> int:
+        return self.blocks[0].rate
+
+    @property
+    def file_channels(self) -> int:
+        return self.blocks[0].channels
 
     @property
     def content_id(self) -> int:
         """64 bits that are equal for copies, links and lossless conversions of the same audio."""
-        return int.from_bytes(hashlib.sha1(self.samples.tobytes()).digest()[:8])
-
-
-def _unreadable(head: bytes, error: Exception) -> str:
-    for start, cause in _OTHER_CONTENT.items():
-        if head.lstrip().startswith(start):
-            return cause
-    if head[4:8] == b"ftyp":
-        return "it is MP4 or M4A: convert it to WAV or FLAC, with ffmpeg for one"
-    reason = str(getattr(error, "error_string", error)).rstrip(".")
-    return f"it is not readable WAV, FLAC, MP3, Vorbis or Opus ({reason})"
-
-
-class _Sound(soundfile.SoundFile):
-    length_is_known = True
-
-    def seekable(self) -> bool:
-        """Otherwise soundfile seeks after every read, which fails in a FLAC whose header has no length."""
-        return False
-
-
-@contextlib.contextmanager
-def _opened(source: str | Path | bytes | BinaryIO, name: str) -> Iterator[_Sound]:
-    if not isinstance(source, str | Path | bytes):
-        source = source.read()
-    try:
-        file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise AudioError(name, "missing", "there is no such file") from None
-    except OSError as error:
-        raise AudioError(name, "broken", f"it cannot be opened ({error.strerror})") from None
-    with file:
-        content = file if file.seekable() else io.BytesIO(file.read())
-        head = content.read(64)
-        if not head:
-            raise AudioError(name, "empty", "the file is empty")
-        try:
-            amended = headers.amended(content)
-            content.seek(0)
-            # A descriptor lets libsndfile read without calling back into Python, and hides the extension.
-            target: object = amended or content
-            if not amended and not isinstance(content, io.BytesIO):
-                os.lseek(content.fileno(), 0, os.SEEK_SET)
-                target = os.dup(content.fileno())
-            with _Sound(target) as sound:
-                if not _MIN_RATE <= sound.samplerate <= _MAX_RATE:
-                    raise AudioError(name, "broken", f"its header gives a rate of {sound.samplerate} Hz")
-                if sound.format != "WAV":
-                    headers.require_no_cut_in_log(sound.extra_info)
-                sound.length_is_known = sound.frames < 2**62 and not (amended and sound.format == "MP3")
-                yield sound
-        except headers.WrongLength as error:
-            raise AudioError(name, "broken", str(error)) from None
-        except soundfile.SoundFileError as error:
-            raise AudioError(name, "broken", _unreadable(head, error)) from None
-
-
-def _blocks(sound: _Sound, name: str, rate: int) -> Iterator[np.ndarray]:
-    resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
-    block_frames = max(1, min(sound.frames, BLOCK_S * min(sound.samplerate, 48000) // sound.channels))
-    total, power, mono_power = 0, 0.0, 0.0
-    while len(block := sound.read(block_frames, dtype="float32", always_2d=True)):
-        total += len(block)
-        if not sound.subtype.startswith("PCM"):
-            _require_sane_floats(block, name)
-        mono = _mono(block)
-        if sound.channels > 1:
-            power += float(np.square(block).sum()) / sound.channels
-            mono_power += float(np.square(mono).sum())
-        yield resampler.resample_chunk(mono) if resampler else mono
-    if not total:
-        raise AudioError(name, "empty", "it holds no samples")
-    if mono_power < _CANCELLED_POWER * power:
-        raise AudioError(name, "broken", "its channels cancel out when mixed, as one is inverted: keep only one")
-    # Encoders differ in how they count an MP3's frames, so only a large shortfall proves anything.
-    if sound.length_is_known and total < sound.frames * (0.8 if sound.format == "MP3" else 1):
-        raise AudioError(name, "broken", f"it is cut short, with {total:,} of {sound.frames:,} samples")
-    if resampler:
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-
-
-def _require_sane_floats(block: np.ndarray, name: str) -> None:
-    peak = np.abs(block).max()
-    if not np.isfinite(peak):
-        raise AudioError(name, "broken", "it holds samples that are not numbers")
-    if peak > _UNSCALED_FLOAT:
-        raise AudioError(name, "broken", f"its float samples reach {peak:g}: scale them to lie from -1 to 1")
+        digest = hashlib.sha1(usedforsecurity=False)
+        for block in self.blocks:
+            digest.update(block.samples.tobytes())
+        return int.from_bytes(digest.digest()[:8])
 
 
 def too_long(name: str) -> AudioError:
-    return AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: cut it into shorter clips")
+    return AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: list parts of it, with start and end columns")
 
 
-def stream_audio(source: str | Path | bytes | BinaryIO, rate: int, name: str | None = None) -> Iterator[np.ndarray]:
-    """A file of any length, a few seconds at a time."""
-    name = name or str(getattr(source, "name", "the audio") if hasattr(source, "read") else source)
-    with _opened(source, name) as sound:
-        yield from _blocks(sound, name, rate)
+def stream_audio(source: Source, rate: int, name: str | None = None) -> Iterator[np.ndarray]:
+    """A file of any length, about `BLOCK_S` at a time."""
+    name = name or _name_of(source)
+    with _opened(source, name) as file:
+        yield from _resampled(_whole(file, name, []), rate)
 
 
-def read_audio(source: str | Path | bytes, rate: int, name: str | None = None) -> Clip:
-    """A whole clip, from a path or from the bytes of a file. `name` is for messages."""
-    name = name or str(source)
-    with stalls.reading(name), _opened(source, name) as sound:
-        if sound.length_is_known and sound.frames > MAX_CLIP_S * sound.samplerate:
-            raise too_long(name)
-        blocks, length = [], 0
-        for block in _blocks(sound, name, rate):
-            blocks.append(block)
-            length += len(block)
-            if length > MAX_CLIP_S * rate:
-                raise too_long(name)
-        return Clip(np.concatenate(blocks), sound.samplerate, sound.channels)
+def read_audio(source: Source, rate: int, name: str | None = None) -> Clip:
+    """A whole clip. `name` is for messages."""
+    name = name or _name_of(source)
+    with stalls.reading(name), _opened(source, name) as file:
+        missing_s: list[float] = []
+        blocks = _within_limit(_whole(file, name, missing_s, MAX_CLIP_S), name)
+    return _clip(blocks, rate, sum(missing_s))
+
+
+def read_segment(path: str, start_s: float, end_s: float | None, rate: int, name: str) -> Clip:
+    """The same samples as if that stretch had been cut out into a file of its own."""
+    if end_s is not None and end_s - start_s > MAX_CLIP_S:
+        raise AudioError(name, "too long", f"it is over {MAX_CLIP_S} s long: give start and end in seconds")
+    with stalls.reading(name), _opened(path, name) as file:
+        if isinstance(file, io.BytesIO):
+            raise Unusable("it is a pipe, and a segment needs a file")
+        return _clip(_within_limit(segments.read_segment(file, start_s, end_s), name), rate)
+
+
+def read_opus_packets(
+    packets: Iterable[bytes], opus_rate: int, channels: int, length: int, rate: int, name: str
+) -> Clip:
+    """The first `length` samples of bare packets. The codec's delay is left in, as DeepSpeech leaves it."""
+    decoder = av.CodecContext.create("opus", "r")
+    decoder.layout = "mono" if channels == 1 else "stereo"
+    try:
+        frames = [frame for packet in [*map(av.Packet, packets), None] for frame in decoder.decode(packet)]
+        samples = [block.samples for block in decoding.blocks_of(frames, opus_rate)]
+    except (av.FFmpegError, Unusable):
+        raise AudioError(name, "broken", "its Opus packets are damaged") from None
+    if sum(map(len, samples)) < length:
+        raise AudioError(name, "broken", "its Opus packets end before the length in its header")
+    return _clip([Block(np.concatenate(samples)[:length], opus_rate, channels)], rate)
+
+
+def require_audio(path: str) -> None:
+    """Fail now if the file is missing or not audio. A pipe is left alone, as it can be read only once."""
+    if os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path):
+        with _opened(path, path) as file:
+            decoding.Recording(file, containers.find_parts(file)[0]).close()
 
 
 def from_array(chunk: np.ndarray) -> np.ndarray:
-    """int16 or float [samples] or [samples, channels] -> mono float32, scaled as a file would be."""
+    """int16 or float [samples] or [samples, channels] -> mono float32, scaled and mixed as a file would be."""
     chunk = np.asarray(chunk)
     if chunk.ndim not in (1, 2) or not (chunk.dtype == np.int16 or chunk.dtype.kind == "f"):
         raise UserError(
@@ -188,15 +143,86 @@ def from_array(chunk: np.ndarray) -> np.ndarray:
     samples = chunk.astype(np.float32) / (32768 if chunk.dtype == np.int16 else 1)
     if not (np.abs(samples) <= _LOUDEST_FLOAT).all():
         raise UserError("Float audio must lie from -1 to 1. Pass 16-bit values as int16, and remove any NaN.")
-    return _mono(samples) if samples.ndim == 2 else samples * TRAINING_SCALE
+    return decoding.mix(np.ascontiguousarray(np.atleast_2d(samples.T)))
 
 
-def _mono(block: np.ndarray) -> np.ndarray:
-    return (block[:, 0] if block.shape[1] == 1 else block.mean(axis=1)) * TRAINING_SCALE
+def _name_of(source: Source) -> str:
+    return str(source if isinstance(source, str | Path) else getattr(source, "name", "the audio"))
 
 
-def require_audio(path: str) -> None:
-    """Fail now if the file is missing or not audio. A pipe is left alone, as it can be read only once."""
-    if os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path):
-        with _opened(path, path):
-            pass
+@contextlib.contextmanager
+def _opened(source: Source, name: str) -> Iterator[BinaryIO]:
+    """A file that can seek. Whatever goes wrong while it is open becomes an `AudioError`."""
+    with contextlib.ExitStack() as closing:
+        try:
+            if isinstance(source, str | Path):
+                source = closing.enter_context(open(source, "rb"))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise AudioError(name, "missing", "there is no such file") from None
+        except OSError as error:
+            raise AudioError(name, "broken", f"it cannot be opened ({error.strerror})") from None
+        head = b""
+        try:
+            if not isinstance(source, bytes) and not (source.seekable() and source.tell() == 0):
+                source = source.read()
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            if not (head := file.read(64)):
+                raise AudioError(name, "empty", "the file is empty")
+            yield file
+        except Incomplete as error:
+            raise EndsEarly(name, str(error)) from None
+        except Unusable as error:
+            known = (cause for start, cause in _OTHER_CONTENT.items() if head.lstrip().startswith(start))
+            raise AudioError(name, "broken", next(known, str(error))) from None
+        except (OSError, av.FFmpegError) as error:
+            raise AudioError(name, "broken", f"it cannot be read ({error.strerror})") from None
+
+
+def _whole(file: BinaryIO, name: str, missing_s: list[float], longest_s: float = math.inf) -> Iterator[Block]:
+    """Every part of the file, even after one that is broken. Appends to `missing_s` what each lacks."""
+    fault, has_samples = None, False
+    for part in containers.find_parts(file):
+        try:
+            with contextlib.closing(decoding.Recording(file, part)) as recording:
+                for block in recording.read_to_end():
+                    if recording.promised_s > longest_s:
+                        raise too_long(name)
+                    has_samples = True
+                    yield block
+                missing_s.append(recording.missing_s)
+        except Unusable as error:
+            fault = fault or error
+    if fault:
+        raise (Incomplete if has_samples else Unusable)(str(fault))
+    if not has_samples:
+        raise AudioError(name, "empty", "it holds no samples")
+
+
+def _within_limit(blocks: Iterable[Block], name: str) -> list[Block]:
+    kept, length_s = [], 0.0
+    for block in blocks:
+        kept.append(block)
+        length_s += len(block.samples) / block.rate
+        if length_s > MAX_CLIP_S + 1e-6:
+            raise too_long(name)
+    if not kept:
+        raise AudioError(name, "empty", "it holds no samples")
+    return kept
+
+
+def _clip(blocks: Sequence[Block], rate: int, missing_s: float = 0.0) -> Clip:
+    return Clip(np.concatenate(list(_resampled(blocks, rate))), blocks, missing_s)
+
+
+def _resampled(blocks: Iterable[Block], rate: int) -> Iterator[np.ndarray]:
+    for file_rate, run in itertools.groupby(blocks, lambda block: block.rate):
+        if file_rate == rate:
+            yield from (block.samples for block in run)
+            continue
+        resampler, nothing = soxr.ResampleStream(file_rate, rate, 1), np.zeros(0, np.float32)
+        try:
+            yield from (resampler.resample_chunk(block.samples) for block in run)
+        except Incomplete:
+            yield resampler.resample_chunk(nothing, last=True)
+            raise
+        yield resampler.resample_chunk(nothing, last=True)

@@ -13,9 +13,9 @@ from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.data import features
 from deepspeech_tf.data.augment import speed, syntax
 from deepspeech_tf.data.augment.context import BANDS, BEFORE_CACHE, CLIP, FEATURES, SIGNAL, SPECTROGRAM, STAGES, Context
-from deepspeech_tf.data.augment.sounds import Sounds
+from deepspeech_tf.data.augment.waveform import Sounds
 
-# The last word of a seed. NumPy pads seeds with zeros, so 0 would repeat the draws of the epoch's plan.
+# The last number of a seed. NumPy pads seeds with zeros, so 0 would repeat the numbers of the epoch's batch plan.
 _SPEED_STREAM, _FIRST_AUGMENT_STREAM = 1, 2
 
 
@@ -38,7 +38,7 @@ class Chain:
         return features.extract(self._apply(samples, CLIP, SIGNAL), self._options, alter_power)
 
     def finish(self, matrix: np.ndarray) -> np.ndarray:
-        """What follows the cache."""
+        """Apply the augmentations that work on features, cached or fresh."""
         return self._apply(matrix, BANDS, FEATURES)
 
     def _has(self, *stages: str) -> bool:

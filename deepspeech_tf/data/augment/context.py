@@ -6,8 +6,8 @@ import numpy as np
 
 from deepspeech_tf.config.features import FeatureOptions
 
-# In the order applied. The first two hold samples, and the spectrogram is of power. BANDS is cached logmel
-# or spectrogram features standing in for that spectrogram.
+# The stages, in the order applied. CLIP and SIGNAL change samples, and SPECTROGRAM the power spectrogram. BANDS changes
+# logmel or spectrogram features in place of that spectrogram, so that they can come from the cache.
 CLIP, SIGNAL, SPECTROGRAM, BANDS, FEATURES = STAGES = ("clip", "signal", "spectrogram", "bands", "features")
 BEFORE_CACHE = (CLIP, SIGNAL, SPECTROGRAM)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deepspeech_tf.data.augment import masks, stretch, waveform
+from deepspeech_tf.data.augment import spectral, waveform
 from deepspeech_tf.data.augment.context import CLIP, FEATURES, SIGNAL, SPECTROGRAM
 from deepspeech_tf.data.augment.ranges import Parameter
 
@@ -35,32 +35,32 @@ _KINDS = (
     Kind(waveform.resample, CLIP, {"rate": _count("8000", 192_000, 500)}),
     Kind(waveform.codec, CLIP, {"bitrate": _count("3200", waveform.HIGHEST_BITRATE, 500)}),
     Kind(waveform.volume, CLIP, {"dbfs": Parameter(str(waveform.FULL_SCALE_DB), -100, 60)}),
-    Kind(stretch.pitch, SPECTROGRAM, {"pitch": Parameter("1.075~0.125", 0.25, 4)}, suits_bands=True),
+    Kind(spectral.pitch, SPECTROGRAM, {"pitch": Parameter("1.075~0.125", 0.25, 4)}, suits_bands=True),
     Kind(
-        stretch.tempo,
+        spectral.tempo,
         SPECTROGRAM,
         {"factor": Parameter("1.1", 0.25, 4), "max_time": Parameter("-1", -1, 600_000, fixed=True)},
         suits_bands=True,
     ),
     Kind(
-        stretch.warp,
+        spectral.warp,
         SPECTROGRAM,
         {"nt": _count("1"), "nf": _count("1"), "wt": Parameter("0.1", 0, 10), "wf": Parameter("0", 0, 10)},
         suits_bands=True,
     ),
-    Kind(masks.frequency_mask, SPECTROGRAM, {"n": _count("3"), "size": _count("2", 10_000)}, suits_bands=True),
+    Kind(spectral.frequency_mask, SPECTROGRAM, {"n": _count("3"), "size": _count("2", 10_000)}, suits_bands=True),
     Kind(
-        masks.time_mask,
+        spectral.time_mask,
         SPECTROGRAM,
         {"n": _count("3"), "size": Parameter("10", 0, 10_000)},
         takes_domain=True,
         suits_bands=True,
     ),
-    Kind(masks.dropout, SPECTROGRAM, {"rate": Parameter("0.05", 0, 0.99)}, takes_domain=True),
-    Kind(masks.add, FEATURES, {"stddev": _STDDEV}, takes_domain=True),
-    Kind(masks.multiply, FEATURES, {"stddev": _STDDEV}, takes_domain=True),
+    Kind(spectral.dropout, SPECTROGRAM, {"rate": Parameter("0.05", 0, 0.99)}, takes_domain=True),
+    Kind(spectral.add, FEATURES, {"stddev": _STDDEV}, takes_domain=True),
+    Kind(spectral.multiply, FEATURES, {"stddev": _STDDEV}, takes_domain=True),
     Kind(
-        masks.spec_augment,
+        spectral.spec_augment,
         FEATURES,
         {
             "freq_masks": _count("2"),

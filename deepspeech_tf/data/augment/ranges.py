@@ -36,7 +36,9 @@ class Range:
         return max(self.start, self.end) + self.spread
 
     def __str__(self) -> str:
-        return f"{self.start:g}" + f":{self.end:g}" * (self.end != self.start) + f"~{self.spread:g}" * (self.spread > 0)
+        end = f":{self.end:g}" if self.end != self.start else ""
+        spread = f"~{self.spread:g}" if self.spread else ""
+        return f"{self.start:g}{end}{spread}"
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import soundfile
-
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.console import log
@@ -12,7 +10,6 @@ from deepspeech_tf.data.augment.context import FEATURES, SIGNAL, SPECTROGRAM
 from deepspeech_tf.data.augment.syntax import Augmentation
 from deepspeech_tf.data.augment.waveform import LOWEST_BITRATE
 from deepspeech_tf.data.features import fft_size
-from deepspeech_tf.errors import UserError
 
 
 def check(options: AugmentationOptions, features: FeatureOptions) -> None:
@@ -20,8 +17,6 @@ def check(options: AugmentationOptions, features: FeatureOptions) -> None:
     for sounds in augmenter.sounds.values():
         sounds.check()
     for each in augmenter.augmentations:
-        if each.name == "codec" and "OPUS" not in soundfile.available_subtypes("OGG"):
-            raise UserError("--augment codec: this libsndfile has no Opus. Install soundfile's wheel, which has.")
         for doubt in _doubts(each, features):
             log.warning("--augment %s: %s", each.name, doubt)
     if options.speed_factors and not augmenter.factors:
@@ -46,7 +41,7 @@ def _doubts(each: Augmentation, features: FeatureOptions) -> Iterator[str]:
     elif name == "dropout" and most["rate"] > 0.5:
         yield f"it zeroes up to {most['rate']:.0%} of the values. DeepSpeech kept that share, by mistake."
     elif name == "codec" and each.ranges["bitrate"].lowest < LOWEST_BITRATE:
-        yield f"a bitrate under {LOWEST_BITRATE} is raised to that, the lowest that the encoder offers."
+        yield f"a bitrate under {LOWEST_BITRATE} is raised to that, the lowest that Opus is made for."
     elif name == "resample" and each.ranges["rate"].lowest >= features.audio_sample_rate:
         yield f"it has no effect unless rate is below --audio_sample_rate ({features.audio_sample_rate})."
     elif name == "warp" and not (most["nt"] and most["nf"] and (most["wt"] or most["wf"])):

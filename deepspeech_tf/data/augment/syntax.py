@@ -32,9 +32,11 @@ class Augmentation:
 
     def __str__(self) -> str:
         """With its defaults filled in, as --augment takes it."""
-        settings = [f"p={self.chance:g}"] * (self.chance != 1)
-        settings += [f"source={self.source}"] * self.kind.takes_source
-        settings += [f"domain={self.domain}"] * self.kind.takes_domain
+        settings = [] if self.chance == 1 else [f"p={self.chance:g}"]
+        if self.kind.takes_source:
+            settings.append(f"source={self.source}")
+        if self.kind.takes_domain:
+            settings.append(f"domain={self.domain}")
         settings += [f"{key}={value}" for key, value in self.ranges.items()]
         return f"{self.name}[{','.join(settings)}]"
 
@@ -70,7 +72,8 @@ def _choices(word: str, known: Sequence[str]) -> str:
 
 def _settings(name: str, text: str) -> dict[str, str]:
     kind = KINDS[name]
-    keys = ["p", *["source"] * kind.takes_source, *["domain"] * kind.takes_domain, *kind.parameters]
+    general = {"p": True, "source": kind.takes_source, "domain": kind.takes_domain}
+    keys = [key for key, taken in general.items() if taken] + list(kind.parameters)
     settings: dict[str, str] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         key, equals, value = map(str.strip, item.partition("="))

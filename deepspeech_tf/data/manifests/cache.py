@@ -9,6 +9,7 @@ from pathlib import Path
 
 from deepspeech_tf import stalls
 from deepspeech_tf.console import log
+from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.manifests.sample import Sample
 
 _TABLE = "clips_v1"  # the format's version
@@ -23,13 +24,13 @@ def _stamp(sample: Sample) -> str:
         status = os.stat(sample.path)
     except (OSError, ValueError):
         return _MISSING
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {reading.VERSION}"
 
 
 class ClipCache:
     """One SQLite file, which a kill cannot tear. If it fails, that is said once and work goes on without.
 
-    A row's stamp is that of the audio file, then "/" and a checksum of the value, which a row may lack.
+    A row's stamp names the audio file's state and the reader's version, then "/" and a checksum of the value.
     SQLite has none of its own, and is not told to wait for the disk, so a power cut can spoil a value.
     """
 
@@ -45,6 +46,11 @@ class ClipCache:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._database = sqlite3.connect(path, timeout=LOCK_WAIT_S, check_same_thread=False)
+            tables = {name for (name,) in self._database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+            if tables - {_TABLE}:
+                log.warning("%s is another program's database, so it is left alone and nothing is cached.", path)
+                self.close()
+                return
             self._database.execute("PRAGMA synchronous = OFF")
             self._database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE} (key BLOB PRIMARY KEY, stamp, value)")
         except (OSError, sqlite3.Error) as error:
@@ -82,7 +88,7 @@ class ClipCache:
         try:
             for start in range(0, len(keys), _KEYS_IN_A_QUERY):
                 some = keys[start : start + _KEYS_IN_A_QUERY]
-                query = f"SELECT key, stamp, value FROM {_TABLE} WHERE key IN (?{',?' * (len(some) - 1)})"
+                query = f"SELECT key, stamp, value FROM {_TABLE} WHERE key IN ({','.join('?' for _ in some)})"
                 rows.update((key, (stamp, value)) for key, stamp, value in self._database.execute(query, some))
         except (sqlite3.Error, UnicodeError) as error:
             self._give_up(error)
@@ -94,7 +100,7 @@ class ClipCache:
         stored_stamp, _, checksum = str(row[0]).partition("/")
         if stored_stamp != stamp:
             return None
-        if isinstance(row[1], bytes) and checksum in ("", str(zlib.crc32(row[1]))):
+        if isinstance(row[1], bytes) and checksum == str(zlib.crc32(row[1])):
             return row[1]
         if not self._damage_told:
             self._damage_told = True

@@ -1,9 +1,8 @@
 """Check a whole corpus before step 1, and report all that is wrong with it together."""
 
-import csv
-import io
 import operator
 import os
+import re
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -20,10 +19,9 @@ from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.data.features import count_frames
 from deepspeech_tf.data.manifests.characters import UnknownCharacters
 from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
-from deepspeech_tf.data.manifests.csv import as_text_cell
+from deepspeech_tf.data.manifests.csv import csv_line
 from deepspeech_tf.data.manifests.index import Selection
 from deepspeech_tf.data.manifests.listing import Listing, with_text_rules
-from deepspeech_tf.data.manifests.missing import advice_on_missing
 from deepspeech_tf.data.manifests.probe import Fault, Probe, probe_clips
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError, explain_os_error
@@ -73,7 +71,6 @@ def check_corpus(
     if problems := [problem for problem in (unknown.report(), *errors) if problem]:
         raise UserError("\n".join(problems))
     _announce_formats(formats, features.audio_sample_rate)
-    _warn_of_overlap(sets)
     return Corpus(sets)
 
 
@@ -94,6 +91,7 @@ def _check_set(
 ) -> tuple[ClipSet, list[_Skip]]:
     usable, lengths, frames, skips = array("i"), array("i"), array("i"), []
     content_ids, bandwidths = array("Q"), array("f")
+    missing_ms = array("i")
     probes = probe_clips(listing.samples, features.audio_sample_rate)
     shown = console.progress(probes, f"Checking the {listing.role} clips", len(listing.samples))
     for index, (sample, probe) in enumerate(shown):
@@ -109,7 +107,16 @@ def _check_set(
             frames.append(count_frames(result.num_samples, features))
             content_ids.append(result.content_id)
             bandwidths.append(result.bandwidth_hz)
+            if result.missing_ms:
+                missing_ms.append(result.missing_ms)
             formats[result.file_rate, result.file_channels] += 1
+    if missing_ms:
+        log.info(
+            "Used as they are: %s in %s with a header that promises up to %d ms more than the file holds.",
+            count(len(missing_ms), "clip"),
+            listing.name,
+            max(missing_ms),
+        )
     samples, seconds = Selection(listing.samples, np.array(usable)), np.array(lengths) / features.audio_sample_rate
     clips = ClipSet(
         listing.role,
@@ -160,10 +167,34 @@ def _describe_skips(listing: Listing, skips: list[_Skip]) -> str:
         examples = [skip for skip in skips if skip.fault.kind == kind][:_EXAMPLES_OF_EACH_KIND]
         lines += [f"  {skip.sample.place}: {skip.sample.name}: {skip.fault.cause}" for skip in examples]
     if "missing" in kinds:
-        lines.append("  " + advice_on_missing(next(skip.sample for skip in skips if skip.fault.kind == "missing")))
+        lines.append("  " + _advice_on_missing(next(skip.sample for skip in skips if skip.fault.kind == "missing")))
     if _TOO_SHORT_FOR_STRIDE in kinds:
         lines.append("  The model's stride leaves too few frames for speech this fast. A lower --stride keeps them.")
     return "\n".join(lines)
+
+
+def _advice_on_missing(sample: Sample) -> str:
+    """Where the clip may really be. It is only advice, since a guess could pair text with the wrong audio."""
+    rule = "Relative paths start at the CSV's folder."
+    parts = [part for part in re.split(r"[\\/]", sample.path) if part]
+    # A path from another computer, or one that starts at the current folder, still ends the right way.
+    tails = [os.path.join(*parts[start:]) for start in range(max(0, len(parts) - 20), len(parts))]
+    places = [os.path.join(folder, tail) for tail in tails for folder in (os.path.dirname(sample.manifest), "")]
+    if found := next(filter(None, map(_namesake, [sample.path, *places])), None):
+        return f"{rule} There is a file {found}: if {sample.place} means that one, correct the paths."
+    return rule
+
+
+def _namesake(path: str) -> str | None:
+    """A file with that name, but for letter case and the extension."""
+    folder, name = os.path.split(path)
+    try:
+        present = sorted(os.listdir(folder or "."))
+    except (OSError, ValueError):
+        return None
+    stems = {name.casefold(), os.path.splitext(name)[0].casefold()}
+    alike = (os.path.join(folder, other) for other in present if os.path.splitext(other)[0].casefold() in stems)
+    return next((other for other in alike if os.path.isfile(other) and not other.endswith((".txt", ".csv"))), None)
 
 
 def _too_many(listing: Listing, clips: ClipSet, skipped: int, allowed_share: float) -> list[str]:
@@ -183,18 +214,14 @@ def _too_many(listing: Listing, clips: ClipSet, skipped: int, allowed_share: flo
 
 
 def _list_skips(skips: list[_Skip], path: Path) -> None:
-    header = "manifest,line,clip,kind,cause\n"
+    rows = [(skip.sample.manifest, str(skip.sample.line), skip.sample.name, *skip.fault) for skip in skips]
+    content = "".join(map(csv_line, [("manifest", "line", "clip", "kind", "cause"), *rows]))
     try:
-        if not skips:
-            # A list from an earlier run would name clips that have since been mended.
-            if path.is_file() and os.access(path, os.W_OK) and path.read_bytes().startswith(header.encode()):
-                files.write_text(path, header)
-            return
-        content = io.StringIO()
-        rows = ((skip.sample.manifest, str(skip.sample.line), skip.sample.name, *skip.fault) for skip in skips)
-        csv.writer(content, lineterminator="\n").writerows(map(as_text_cell, row) for row in rows)
-        files.write_text(path, header + content.getvalue())
-        log.warning("Every skipped clip is listed in %s.", path)
+        if skips:
+            if files.write_or_keep(path, content, files.SKIPPED_CLIPS):
+                log.warning("Every skipped clip is listed in %s.", path)
+        elif path.is_file() and os.access(path, os.W_OK) and not files.why_protected(path, files.SKIPPED_CLIPS):
+            files.write_text(path, content, files.SKIPPED_CLIPS)  # an earlier list names clips that are mended now
     except OSError as error:
         log.warning("Skipped clips cannot be listed. %s See --skipped_clips_file.", explain_os_error(error))
 
@@ -209,22 +236,3 @@ def _announce_formats(formats: Counter[tuple[int, int]], rate: int) -> None:
         log.info("Of %s, these are resampled to %d Hz: %s.", count(formats.total(), "clip"), rate, mix)
     if mixed := sum(number for (_, channels), number in formats.items() if channels > 1):
         log.info("%s with several channels will be mixed to mono.", count(mixed, "clip"))
-
-
-def _warn_of_overlap(sets: list[ClipSet]) -> None:
-    # Only the names of the held-out clips are kept, as the training set may be huge.
-    held_out = [
-        (clips, Counter(os.path.abspath(each.name) for each in clips.samples))
-        for clips in sets
-        if clips.role in ("dev", "test")
-    ]
-    if not held_out:
-        return
-    names = (os.path.abspath(each.name) for clips in sets if clips.role == "train" for each in clips.samples)
-    trained = {name for _, times in held_out for name in times}.intersection(names)
-    for clips, times in held_out:
-        if shared := sum(times[name] for name in trained):
-            log.warning(
-                "The %s set %s shares %s with the training set, so its scores will look too good.",
-                *(clips.role, clips.name, count(shared, "clip")),
-            )

@@ -23,7 +23,6 @@ class ClipSet:
     content_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # see `Clip.content_id`
     bandwidth_hz: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     left_out: int = 0  # dev or test clips that were dropped because the model is trained on them
-    left_out: int = 0  # dev or test clips that were dropped because the model is trained on them
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -20,9 +20,26 @@ from deepspeech_tf.errors import UserError
 HEADER = ("wav_filename", "wav_filesize", "transcript")
 HEADER_SEARCH_LINES = 20
 _MAX_FAULTS_SHOWN = 10
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm", ".mp4", ".amr", ".3gp", ".wma")
 _AUDIO_PATH_CELL = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([,;\t|]|$)", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#[¿¡]?[\w/]+[?!]|#N/A|Err:\d{3}")  # Excel translates them
+_SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")  # the first that is there counts
+_LIKE_A_TIME_COLUMN = re.compile(r"start|begin|onset|offset|^from$|^t?min$")
+_NO_TIME = ("", "na", "nan")  # as R and NumPy write a missing number
+_TIME = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,6}):)?((?:\d{1,12}\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?) ?s?")
+
+
+def _seconds(cell: str) -> float | None:
+    """Reads 75.5, 75,5, 1:15.5 or 0:01:15,500. Raises ValueError."""
+    number = text.clean(cell).lower()
+    if number in _NO_TIME:
+        return None
+    if "," in number and "." in number:  # the first of them only groups the thousands
+        number = number.replace(min(",.", key=number.index), "")
+    match = _TIME.fullmatch(re.sub(r"(?<=\d)[ '](?=\d{3})", "", number).replace(",", "."))
+    if not match:
+        raise ValueError(cell)
+    return 3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3])
 
 
 def column_name(cell: str) -> str:
@@ -43,9 +60,14 @@ def _find_header(path: str, lines: Iterator[str], labelled: bool) -> tuple[int, 
         for delimiter in ",;\t|":
             names = _column_names(line[:10_000].replace("\0", ""), delimiter)
             if needed <= set(names):
-                for name in ("wav_filename", "transcript"):
+                for name in ("wav_filename", "transcript", "start", "end", "speaker"):
                     if names.count(name) > 1:
                         raise UserError(f"{path}, line {number}: two columns are named {name}. Keep one.")
+                if ("start" in names) != ("end" in names):
+                    raise UserError(
+                        f"{path}, line {number}: a segment needs both of the columns start and end, in seconds. "
+                        "Add the other one, or rename this one if each file is a whole clip."
+                    )
                 return number, delimiter, names
     if first.startswith("client_id"):
         raise UserError(f"{path} is a Common Voice table. Turn it into CSVs with import_cv2.")
@@ -100,12 +122,21 @@ class _Table:
         self._path, self._folder, self._delimiter = path, os.path.dirname(path), delimiter
         self._width = max(index for index, name in enumerate(names) if name) + 1
         self._audio_column = names.index("wav_filename")
-        self._text_column = names.index("transcript") if "transcript" in names else self._width  # always empty
+        self._names = names[: self._width]
+        self._text_column = self._column("transcript")
+        self._time_columns = (self._column("start"), self._column("end"))
+        self._speaker_column = self._column(*_SPEAKER_COLUMNS)
+        self._unread_times = "" if "start" in names else next(filter(_LIKE_A_TIME_COLUMN.search, names), "")
+        self._previous = Sample("", "", "", 0)
         self._header_cells = len(names)
         self._lengths: Counter[int] = Counter()  # of the rows, in cells
         self._first_line: dict[int, int] = {}  # of each length
         self._faults: list[str] = []
         self._num_faults = 0
+
+    def _column(self, *names: str) -> int:
+        """One that the header lacks is given the place after the last, whose cell is always empty."""
+        return next((self._names.index(name) for name in names if name in self._names), self._width)
 
     def fault(self, line: int, cause: str) -> None:
         self._num_faults += 1
@@ -113,7 +144,8 @@ class _Table:
             self._faults.append(f"{self._path}, line {line}: {cause}")
 
     def _too_many_cells(self, line: int, cells: int) -> None:
-        fix = f"Put a transcript that holds {self._delimiter!r} in double quotes."
+        what = "a transcript or a time" if "start" in self._names else "a transcript"
+        fix = f"Put {what} that holds {self._delimiter!r} in double quotes."
         self.fault(line, f"{cells} cells under a header of {self._width}. {fix}")
 
     def sample(self, row: list[str], line: int) -> Sample | None:
@@ -121,7 +153,7 @@ class _Table:
         audio, transcript = cells[self._audio_column], cells[self._text_column]
         if any(cells[self._width :]):
             self._too_many_cells(line, len(row))
-        elif not "".join(cells).isprintable() and any(map(self._swallowed_rows, cells)):
+        elif not "".join(cells).isprintable() and self._has_swallowed_rows(cells):
             self.fault(
                 line,
                 'a " is never closed, so the rows after it are read as part of this one. '
@@ -130,7 +162,7 @@ class _Table:
         elif _SPREADSHEET_ERROR.fullmatch(transcript) and not transcript.islower():
             self.fault(line, f"a spreadsheet took the transcript for a formula, and left {transcript}. Type it again.")
         elif text.remove_invisible(audio).lower() == "wav_filename":
-            if self._text_column < self._width and column_name(transcript) != "transcript":
+            if self._read_columns([*map(column_name, cells)]) != self._read_columns([*self._names, ""]):
                 self.fault(line, "a second header has its columns in another order. Pass the two files apart.")
             log.info("%s, line %d: passing over a second header.", self._path, line)
         elif self._is_fragment(row, audio, transcript):
@@ -139,8 +171,35 @@ class _Table:
         elif audio or transcript:
             self._lengths[len(row)] += 1
             self._first_line.setdefault(len(row), line)
-            return Sample(audio and _locate(self._folder, audio), text.clean(transcript), self._path, line)
+            return self._with_times(cells, line)
         return None
+
+    def _read_columns(self, cells: list[str]) -> list[str]:
+        return [cells[column] for column in (self._text_column, *self._time_columns, self._speaker_column)]
+
+    def _with_times(self, cells: list[str], line: int) -> Sample | None:
+        transcript, start_cell, end_cell, speaker = self._read_columns(cells)
+        try:
+            start, end = (_seconds(start_cell), _seconds(end_cell)) if start_cell or end_cell else (None, None)
+        except ValueError as error:
+            self.fault(line, f"{error.args[0][:40]!r} is not a time. Give seconds into the file, as 75.5 or 0:01:15.5.")
+            return None
+        if end is not None and end <= (start or 0):
+            fix = "Give the time at which the segment ends, not its length."
+            self.fault(line, f"its end, {end_cell}, is not after its start, {start_cell or 0}. {fix}")
+            return None
+        audio = cells[self._audio_column] and _locate(self._folder, cells[self._audio_column])
+        speaker = speaker and text.clean(speaker)
+        sample = Sample(audio, text.clean(transcript), self._path, line, start=start, end=end, speaker=speaker)
+        if self._unread_times and audio == self._previous.path and sample.transcript != self._previous.transcript:
+            self.fault(
+                line,
+                f"it gives the file of the row above another transcript, and the column {self._unread_times} is not "
+                "read. If the rows are segments, name their columns start and end, and give them in seconds.",
+            )
+            self._unread_times = ""
+        self._previous = sample
+        return sample
 
     def _is_fragment(self, row: list[str], audio: str, transcript: str) -> bool:
         """Skipping the rest of a broken transcript would leave its other part to be trained on."""
@@ -149,8 +208,12 @@ class _Table:
         incomplete = len(row) <= max(self._audio_column, self._text_column) or not transcript
         return incomplete and not _AUDIO_PATH_CELL.search(audio) and not os.path.isfile(_locate(self._folder, audio))
 
-    def _swallowed_rows(self, cell: str) -> bool:
-        for line in cell.splitlines()[1:]:
+    def _has_swallowed_rows(self, cells: list[str]) -> bool:
+        """Do the later lines of a cell name audio? A file's own name may hold a line break."""
+        audio = cells[self._audio_column]
+        if os.path.isfile(_locate(self._folder, audio)):
+            cells = [cell for cell in cells if cell != audio]
+        for line in (line for cell in cells for line in cell.splitlines()[1:]):
             audio = "".join(line.split(self._delimiter)[self._audio_column :][:1]).strip()
             if _AUDIO_PATH_CELL.search(line) or os.path.isfile(_locate(self._folder, audio)):
                 return True
@@ -167,11 +230,16 @@ class _Table:
                     log.warning(
                         "%s, line %d has %d cells, and most rows have %d. If its transcript holds %r, put it in "
                         "double quotes, or only its first part is used.",
-                        *(self._path, line, length, usual, self._delimiter),
+                        self._path,
+                        line,
+                        length,
+                        usual,
+                        self._delimiter,
                     )
+        if more := self._num_faults - len(self._faults):
+            self._faults.append(f"... and {more:,} more.")
         if self._faults:
-            more = self._num_faults - len(self._faults)
-            raise UserError("\n".join(self._faults + [f"... and {more:,} more."] * (more > 0)))
+            raise UserError("\n".join(self._faults))
 
 
 def write_csv(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]]) -> None:
@@ -191,25 +259,28 @@ def csv_text(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]]) 
     if any(sample.speaker for sample in samples):
         columns.append("speaker")
     folder = Path(os.path.abspath(path)).parent
-    content = io.StringIO()
-    writer = csv.DictWriter(content, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
+    lines = [csv_line(columns)]
     for sample in samples:
         full = Path(os.path.abspath(sample.path))
-        name = full.relative_to(folder) if full.is_relative_to(folder) else full
-        writer.writerow(
-            {
-                "wav_filename": as_text_cell(name.as_posix()),
-                "wav_filesize": full.stat().st_size if full.is_file() else 0,
-                "transcript": as_text_cell(sample.transcript),
-                "start": "" if sample.start is None else seconds_text(sample.start),
-                "end": "" if sample.end is None else seconds_text(sample.end),
-                "speaker": as_text_cell(sample.speaker),
-            }
-        )
-    return content.getvalue()
+        name = (full.relative_to(folder) if full.is_relative_to(folder) else full).as_posix()
+        cells = {
+            "wav_filename": f"./{name}" if name[0] == "~" or name[0].isspace() else name,
+            "wav_filesize": str(full.stat().st_size if full.is_file() else 0),
+            "transcript": sample.transcript,
+            "start": "" if sample.start is None else seconds_text(sample.start),
+            "end": "" if sample.end is None else seconds_text(sample.end),
+            "speaker": sample.speaker,
+        }
+        lines.append(csv_line(cells[column] for column in columns))
+    return "".join(lines)
+
+
+def csv_line(cells: Iterable[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(map(as_text_cell, cells))  # its own line end makes it quote both \r and \n
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def as_text_cell(value: str) -> str:
     """A leading space keeps a spreadsheet from running the cell as a formula. Our reader drops it."""
-    return " " + value if value.startswith(("=", "+", "-", "@")) else value
+    return " " + value if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

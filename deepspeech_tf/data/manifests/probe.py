@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from deepspeech_tf import console, files
+from deepspeech_tf import files
 from deepspeech_tf.data.audio.bandwidth import bandwidth_hz
 from deepspeech_tf.data.audio.reading import AudioError
 from deepspeech_tf.data.manifests.cache import ClipCache
@@ -15,7 +15,6 @@ from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.devices.machine import usable_cores
 
 _CHUNK = 256  # clips in flight, which bounds the memory
-_READER = 3  # raise it when a change to `audio/` refuses more files, or reads any differently
 _RECORD = struct.Struct("<qiiQfi")
 
 
@@ -50,11 +49,13 @@ def _probe(sample: Sample, rate: int) -> Probe | Fault:
     if not clip.samples.any():
         return Fault("empty", "every sample is zero")
     hz = round(bandwidth_hz(clip.samples, rate))
-    return Probe(len(clip.samples), clip.file_rate, clip.file_channels, clip.content_id, hz)
+    return Probe(
+        len(clip.samples), clip.file_rate, clip.file_channels, clip.content_id, hz, round(1000 * clip.missing_s)
+    )
 
 
 def open_cache(rate: int) -> ClipCache:
-    return ClipCache(files.cache_folder() / "clips.sqlite", f"{rate} reader={_READER}")
+    return ClipCache(files.cache_folder() / "clips.sqlite", f"probe at {rate} Hz")
 
 
 def probe_clips(samples: Iterable[Sample], rate: int) -> Iterator[tuple[Sample, Probe | Fault]]:
@@ -64,9 +65,7 @@ def probe_clips(samples: Iterable[Sample], rate: int) -> Iterator[tuple[Sample, 
         while chunk := list(itertools.islice(rest, _CHUNK)):
             known = [*map(Probe.unpacked, cache.get_many(chunk))]
             new = [sample for sample, probe in zip(chunk, known, strict=True) if probe is None]
-            # The MP3 decoder's remarks name no file.
-            with console.native_noise_hidden() if new else contextlib.nullcontext():
-                probed = iter(list(pool.map(lambda sample: _probe(sample, rate), new)))
+            probed = iter(list(pool.map(lambda sample: _probe(sample, rate), new)))
             sound = []
             for sample, probe in zip(chunk, known, strict=True):
                 result = probe or next(probed)

@@ -40,4 +40,6 @@ class Sample:
 
     def read(self, rate: int) -> reading.Clip:
         """Raises `reading.AudioError`."""
+        if self.is_segment:
+            return reading.read_segment(self.path, self.start or 0.0, self.end, rate, self.name)
         return reading.read_audio(self.path, rate)

@@ -15,7 +15,6 @@ from deepspeech_tf import stalls
 from deepspeech_tf.data import text
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.audio.reading import OPUS_RATES
-from deepspeech_tf.data.manifests import ogg
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError
 
@@ -56,12 +55,12 @@ class SdbSample(Sample):
         if len(content) < self.size:
             raise reading.AudioError(self.name, "broken", "the file has shrunk since it was opened")
         if self.raw_opus and content:
-            content = _as_ogg(content, self.name)
+            return _read_raw_opus(content, rate, self.name)
         return reading.read_audio(content, rate, self.name)
 
 
-def _as_ogg(content: bytes, name: str) -> bytes:
-    """Mozilla's own container, a header and then each packet behind its length -> Ogg Opus."""
+def _read_raw_opus(content: bytes, model_rate: int, name: str) -> reading.Clip:
+    """Mozilla's own container: a header, and then each packet behind its length."""
     if len(content) < _OPUS_HEADER.size:
         raise reading.AudioError(name, "broken", "its Opus header is cut short")
     pcm_bytes, rate, channels, width = _OPUS_HEADER.unpack_from(content)
@@ -78,10 +77,10 @@ def _as_ogg(content: bytes, name: str) -> bytes:
     while len(packets) * _OPUS_PACKET_MS * rate < num_samples * 1000:
         size = int.from_bytes(content[position : position + 2], "big")
         position += 2 + size
-        if position > len(content) or not 0 < size <= ogg.MAX_PACKET_BYTES:
+        if position > len(content) or not size:
             raise reading.AudioError(name, "broken", "its Opus packets end before the length in its header")
         packets.append(content[position - size : position])
-    return ogg.wrap_opus(packets, _OPUS_PACKET_MS, rate, channels, num_samples)
+    return reading.read_opus_packets(packets, rate, channels, num_samples, model_rate, name)
 
 
 class _Reader:

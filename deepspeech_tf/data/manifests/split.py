@@ -2,14 +2,18 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 import os
+from collections import Counter, deque
+from collections.abc import Callable
 from pathlib import Path
 
+from deepspeech_tf import files
 from deepspeech_tf.config.data import DataOptions
-from deepspeech_tf.console import log
+from deepspeech_tf.console import count, log
 from deepspeech_tf.data.manifests.check import SKIPPED_FILE
-from deepspeech_tf.data.manifests.csv import read_csv, write_csv
+from deepspeech_tf.data.manifests.csv import csv_text, read_csv
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError
 
@@ -45,37 +49,97 @@ def _only_csv(folder: Path) -> Path:
     return found[0]
 
 
-def _rows(samples: list[Sample]) -> list[tuple[str, str]]:
-    return [(os.path.abspath(sample.path), sample.transcript) for sample in samples]
+def _key(sample: Sample) -> tuple[str, str]:
+    return os.path.abspath(sample.name), sample.transcript
 
 
 def _make_splits(source: Path, paths: list[Path]) -> None:
     if source.name in (path.name for path in paths):
         raise UserError(f"Splitting {source} would overwrite it. Rename it, to all.csv say, and name that.")
-    rows = _rows(read_csv(str(source)))
-    existing = [_rows(read_csv(str(path))) if path.exists() else None for path in paths]
-    if None not in existing and sorted(row for part in existing for row in part or ()) == sorted(rows):
+    files.protect_inputs([source])
+    samples = read_csv(str(source))
+    existing = {path: [*map(_key, read_csv(str(path)))] for path in paths if path.exists()}
+    if len(existing) == len(paths) and sorted(itertools.chain(*existing.values())) == sorted(map(_key, samples)):
         log.info("Using the splits of %s that are beside it.", source)
+        _warn_of_shared_speakers(samples, *existing.values())
         return
-    parts = _split(source, rows)
-    for path, old, new in zip(paths, existing, parts, strict=True):
-        if old not in (None, new):
+    parts, how = _split(source, samples)
+    for path, part in zip(paths, parts, strict=True):
+        if path in existing and existing[path] != [*map(_key, part)]:
             raise UserError(
                 f"{path} exists, and is not a split of {source} as it is now. Move train.csv, dev.csv and "
                 "test.csv away to split afresh, or use them with --train_files, --dev_files and --test_files."
             )
-    for path, part in zip(paths, parts, strict=True):
-        write_csv(path, part)
+    texts = {path: csv_text(path, part) for path, part in zip(paths, parts, strict=True) if path not in existing}
+    files.write_all(texts, "auto_input_dataset")
     sizes = ", ".join(f"{path.name} ({len(part):,})" for path, part in zip(paths, parts, strict=True))
-    log.info("Split %s at random into %s, beside it. The sets may share speakers.", source, sizes)
+    log.info("Split %s into %s, beside it, %s", source, sizes, how)
 
 
-def _split(source: Path, rows: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:
-    """By a hash of each clip's name: the same every time, and a clip listed twice stays in one set."""
-    names = {path: os.fsencode(os.path.relpath(path, source.parent)) for path, _ in rows}
-    clips = sorted(names, key=lambda path: hashlib.sha256(names[path]).digest())
+def _warn_of_shared_speakers(samples: list[Sample], *sets: list[tuple[str, str]]) -> None:
+    speaker_of = {_key(sample): sample.speaker.casefold() for sample in samples}
+    train, dev, test = ({speaker_of[key] for key in keys} - {""} for keys in sets)
+    if shared := train & (dev | test):
+        several = len(train | dev | test) > 1
+        fix = " Move the three files away to have them split by speaker." if several else ""
+        log.warning("Dev and test share %s with train, so their scores flatter.%s", count(len(shared), "speaker"), fix)
+
+
+def _split(source: Path, samples: list[Sample]) -> tuple[list[list[Sample]], str]:
+    """Train, dev and test, and how they were chosen. The same rows give the same sets every time."""
+    clips = {sample.name for sample in samples}
     if len(clips) < len(SETS):
         raise UserError(f"{source} has {len(clips)} clips, too few for three sets. Pass it as --train_files.")
     size = min(math.ceil(len(clips) * HELD_OUT_SHARE), MOST_HELD_OUT)
-    members = (set(clips[2 * size :]), set(clips[:size]), set(clips[size : 2 * size]))
-    return [[row for row in rows if row[0] in chosen] for chosen in members]
+    speakers = Counter(sample.speaker.casefold() for sample in samples if sample.speaker)
+    if len(speakers) >= len(SETS):
+        unnamed = sum(not sample.speaker for sample in samples)
+        note = f" Rows that name none ({unnamed:,}) are in train." if unnamed else ""
+        return _by_group(samples, lambda sample: sample.speaker.casefold(), size), f"by speaker.{note}"
+    if len(speakers) == 2:
+        lesser = min(speakers, key=lambda speaker: (speakers[speaker], speaker))
+        held_out = sorted({sample.name for sample in samples if sample.speaker.casefold() == lesser})
+        if len(held_out) > 1:
+            how = "by speaker. There are only two, so dev and test share the one who says less."
+            return _dealt(samples, _name, held_out[::2], held_out[1::2]), how
+    doubt = "The sets share speakers" if speakers else "Without a speaker column the sets may share speakers"
+    doubt += ", so their scores say little about new voices."
+    if len({sample.path for sample in samples}) >= len(SETS):
+        how = "by recording" if any(sample.is_segment for sample in samples) else "at random"
+        return _by_group(
+            samples, lambda sample: os.path.relpath(sample.path or ".", source.parent), size
+        ), f"{how}. {doubt}"
+    # Neighbouring segments share words and noises, so a set takes one stretch rather than a scattering.
+    in_order = list(dict.fromkeys(map(_name, sorted(samples, key=lambda sample: (sample.path, sample.start or 0)))))
+    parts = _dealt(samples, _name, in_order[-2 * size : -size], in_order[-size:])
+    return parts, f"with the last segments for dev and test. {doubt}"
+
+
+def _name(sample: Sample) -> str:
+    return sample.name
+
+
+def _by_group(samples: list[Sample], group_of: Callable[[Sample], str], size: int) -> list[list[Sample]]:
+    """Dev and test each take whole groups, until they have about `size` clips. The group "" stays in train."""
+    sizes = Counter(group for group, _ in {(group_of(sample), sample.name) for sample in samples} if group)
+    # In the order of a hash, but with those that are too large last. The very last is always trained on.
+    free = deque(
+        sorted(sizes, key=lambda group: (max(size, sizes[group]), hashlib.sha256(os.fsencode(group)).digest()))
+    )
+    held_out = []
+    for groups_to_leave in (2, 1):
+        taken = [free.popleft()]
+        total = sizes[taken[0]]
+        while total < size and len(free) > groups_to_leave and total + sizes[free[0]] <= 2 * size:
+            taken.append(free.popleft())
+            total += sizes[taken[-1]]
+        held_out.append(taken)
+    return _dealt(samples, group_of, *held_out)
+
+
+def _dealt(samples: list[Sample], group_of: Callable[[Sample], str], *dev_and_test: list[str]) -> list[list[Sample]]:
+    place = {group: number for number, groups in enumerate(dev_and_test, 1) for group in groups}
+    parts: list[list[Sample]] = [[] for _ in SETS]
+    for sample in samples:
+        parts[place.get(group_of(sample), 0)].append(sample)
+    return parts
