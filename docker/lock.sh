@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/.venv/bin:$PATH
-uv pip compile setup.cfg --extra gpu --constraints requirements.txt \
+# backports-strenum 1.3 is for Python before 3.11. uv ignores such a bound, and the image's pip does not.
+echo 'backports-strenum<1.3' | uv pip compile setup.cfg --extra gpu --constraints requirements.txt --constraints - \
     --python-version 3.12 --python-platform x86_64-manylinux_2_36 --no-python-downloads \
     --no-annotate --custom-compile-command 'bash docker/lock.sh' --quiet --output-file docker/requirements.lock "$@"

@@ -113,7 +113,7 @@ def test_every_finding_is_documented():
             r'(?:(?:Finding|problem|warning|note)\(|name, cause = \(?|",?\),\n)\s*"([a-z]+(?:-[a-z]+)*)",', source
         )
     )
-    table = (ROOT / "docs/gpu.md").read_text().partition("| `id` | Cause |")[2]
+    table = (ROOT / "docs/gpu.md").read_text().partition("| `id` | Cause |")[2].partition("\n\n")[0]
     rows = (line.split("|")[1] for line in table.splitlines() if line.startswith("| `"))
     assert {name for row in rows for name in re.findall("`(.+?)`", row)} == in_code
 
