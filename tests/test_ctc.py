@@ -115,7 +115,14 @@ def test_tuned_loss_refuses_what_would_be_read_out_of_bounds(length, label):
         loss_and_gradient(noise(3, 1, 5), [length], [[label]])
 
 
-@pytest.mark.parametrize(("variable", "limit"), [("", 2047), ("TF_CUDNN_DETERMINISTIC", 255)])
+def test_a_transcript_of_over_255_labels_stays_on_cudnn(warnings):
+    loss_and_gradient(noise(310, 1, 3), [310], [[0, 1] * 150])
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    ("variable", "limit"), [pytest.param("", 2047, marks=pytest.mark.slow), ("TF_CUDNN_DETERMINISTIC", 255)]
+)
 def test_gpu_leaves_cudnn_only_for_a_transcript_that_is_too_long_and_says_so(warnings, monkeypatch, variable, limit):
     if variable:
         monkeypatch.setenv(variable, "1")

@@ -314,6 +314,7 @@ def test_all_reduce_is_tried_and_timed_on_logical_cpus():
         ({"failure": child.Failure("summing", "was killed by SIGBUS")}, "gpu-unusable", "shared-memory-small", "shm"),
     ],
 )
+@pytest.mark.slow
 def test_all_reduce_decides_the_verdict_on_several_cards(machine, monkeypatch, change, verdict, name, words):
     machine.cards(Card(), Card())
     good = {"seconds": 0.004, "correct": True, "with_nccl": True}
@@ -345,6 +346,7 @@ def test_meter_reads_every_card_in_use(machine):
     assert python(f"{SAMPLE.partition(';')[0]}; {code}").stdout == "[0.3, 0.1, None]\n"
 
 
+@pytest.mark.slow
 def test_meter_does_without_what_a_card_cannot_say(machine):
     machine.cards(Card(utilisation=-1))
     assert "utilisation=None" in python(SAMPLE).stdout
@@ -353,6 +355,7 @@ def test_meter_does_without_what_a_card_cannot_say(machine):
 
 
 @pytest.mark.parametrize("answers", [{"cu_init": 100}, {"nvml_init": 9}, {"nvml_init": CRASH}])
+@pytest.mark.slow
 def test_no_meter_and_no_crash_on_a_broken_driver(machine, answers):
     machine.answers(**answers)
     assert python(SAMPLE).stdout == "None\n"

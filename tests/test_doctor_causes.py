@@ -86,6 +86,7 @@ def test_healthy_container_raises_no_alarm_though_cdi_says_void_and_the_bus_is_h
 
 
 @pytest.mark.parametrize("container", [False, True])
+@pytest.mark.slow
 def test_healthy_wsl2_raises_no_alarm(machine, container):
     machine.in_wsl()
     if container:
@@ -101,6 +102,7 @@ def test_working_compatibility_library_raises_no_alarm(machine):
 
 
 @pytest.mark.parametrize("mask", [0x4, 0x2])
+@pytest.mark.slow
 def test_power_cap_and_default_clocks_are_not_called_throttling(machine, mask):
     machine.cards(Card(throttle=mask, clock=1500))
     healthy()
@@ -125,6 +127,7 @@ def test_machine_without_a_gpu_gets_one_sentence(machine):
         (".singularity.d", "--nv"),
     ],
 )
+@pytest.mark.slow
 def test_container_with_no_sign_of_nvidia_still_gets_its_run_line(machine, marker, advice):
     machine.without_nvidia()
     machine.in_container(marker)
@@ -303,6 +306,7 @@ def test_variable_hides_every_card(machine, value):
 
 
 @pytest.mark.parametrize(("value", "code"), [("1", 100), ("gpu0", 100), ("GPU-1234", 100), ("0,0", 101)])
+@pytest.mark.slow
 def test_variable_names_no_card(machine, value, code):
     machine.env(CUDA_VISIBLE_DEVICES=value)
     machine.cuda_fails(code)
@@ -344,6 +348,7 @@ def test_libcuda_missing_or_damaged(machine):
     ("code", "name"),
     [(34, "stub-libcuda"), (100, "container-without-gpu"), (803, "driver-mismatch"), (999, "cuda-fails")],
 )
+@pytest.mark.slow
 def test_libcuda_that_loads_and_fails_is_reported_though_all_hardware_is_hidden(machine, code, name):
     machine.in_container()
     machine.remove(PCI, "proc/driver", "dev/nvidia*", "usr/lib/libnvidia-ml*")
@@ -352,6 +357,7 @@ def test_libcuda_that_loads_and_fails_is_reported_though_all_hardware_is_hidden(
     assert startup.explain_no_gpu() == startup.NoGpu(True, str(finding))
 
 
+@pytest.mark.slow
 def test_cuda_works_but_nvml_does_not(machine):
     machine.tensorflow_lists()
     machine.answers(nvml_init=18)
@@ -399,6 +405,7 @@ def test_cudnn_8_where_9_is_needed(machine):
     assert "libcudart" not in str(broken("cuda-library-missing", "libcudnn.so.9", "libcudnn.so.8"))
 
 
+@pytest.mark.slow
 def test_libraries_in_another_site_folder_load_after_the_printed_fix(machine, monkeypatch):
     shutil.move(machine.site / "nvidia", machine.root / "user site/nvidia")
     monkeypatch.syspath_prepend(machine.root / "user site")
@@ -408,6 +415,7 @@ def test_libraries_in_another_site_folder_load_after_the_printed_fix(machine, mo
     assert len(libraries.all) == 7 and not libraries.broken
 
 
+@pytest.mark.slow
 def test_missing_dependency_of_a_library_is_named(machine):
     needed = compiled("library.c", "-Wl,-soname,libnvJitLink.so.12")
     needy = compiled("library.c", "-Wl,--no-as-needed", str(needed))
@@ -478,6 +486,7 @@ def test_tensorflows_log_is_quoted_when_nothing_else_explains_it(machine):
 # Cards
 
 
+@pytest.mark.slow
 def test_old_card_is_left_out_unless_it_is_named_or_alone(machine):
     old = Card("Tesla K80", major=3, minor=7)
     machine.cards(old)
@@ -581,6 +590,7 @@ def test_cpu_quota(machine):
 # Several cards
 
 
+@pytest.mark.slow
 def test_several_like_cards_raise_no_alarm_and_unlike_ones_do(machine):
     machine.cards(Card(), Card())
     machine.write("dev/shm/file")
@@ -592,6 +602,7 @@ def test_several_like_cards_raise_no_alarm_and_unlike_ones_do(machine):
     assert startup.review_gpus([1]).findings == []
 
 
+@pytest.mark.slow
 def test_nccl_matters_only_beside_several_cards(machine):
     shutil.rmtree(machine.site / "nvidia/nccl")
     healthy()
