@@ -196,6 +196,8 @@ def test_a_stray_dotless_i_does_not_make_a_text_turkish():
         ("[T]he cat[s] <<ran off>>", "The cats <<ran off>>"),
         ("食飽未（tsia̍h-pá--buē (bē)）", "食飽未"),
         ("東京（とうきょう）へ[咳]行く", "東京へ行く"),
+        ("買 CD（bé CD）", "買 CD"),
+        ("買菜 (bé-tshài)", "買菜"),
         ("你好（朋友）", "你好（朋友）"),
         ("한자(漢字)는", "한자는"),
     ],

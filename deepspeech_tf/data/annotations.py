@@ -22,7 +22,8 @@ _ANNOTATION = regex.compile(
     | (?<!<) </?[a-z][a-z0-9_\ /-]{{0,39}}>  # not <<these>>, which are quotation marks
     | [(（【]{{1,2}}\ ?(?:{_SOUNDS}|{_NOT_UNDERSTOOD})\ ?[)）】]{{1,2}}
     # How to read the Chinese characters before it, in Latin letters, kana or bopomofo; and hanja after hangul.
-    | (?<=\p{{Han}}\p{{P}}{{0,3}}\ ?) [(（] (?=\P{{L}}{{0,9}}\p{{L}})
+    # A sentence may end in a loan word, so full-width brackets need only a Chinese character nearby.
+    | (?: \( (?<=\p{{Han}}\p{{P}}{{0,3}}\ ?.) | （ (?<=\p{{Han}}.{{1,40}}) ) (?=\P{{L}}{{0,9}}\p{{L}})
       (?: [^\p{{Han}}()（）] | [(（][^()（）]{{0,80}}[)）] ){{1,400}}+ [)）]
     | (?<=\p{{Hangul}}) \(\p{{Han}}+\)
     """,
