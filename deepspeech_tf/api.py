@@ -1,22 +1,21 @@
 """The public Python API. What `__all__` lists keeps working in every later release; nothing else does.
 
 Options have the names of the flags, and are checked in the same way. Notices go to the logger
-"deepspeech_tf". TensorFlow is imported by the first call, not by importing this module.
+"deepspeech_tf".
 """
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from deepspeech_tf import preflight
+import deepspeech_tf.models.layers  # noqa: F401 - so that `keras.saving.load_model` knows our layers
+from deepspeech_tf import job, preflight
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
 from deepspeech_tf.inference.transcript import Transcript, Word
-
-if TYPE_CHECKING:
-    from deepspeech_tf.inference.transcription import Transcriber
+from deepspeech_tf.inference.transcription import Transcriber, transcriber_for
 
 __all__ = ["ClipResult", "Evaluation", "Transcript", "UserError", "Word", "evaluate", "load_model", "train"]
 
@@ -24,8 +23,6 @@ __all__ = ["ClipResult", "Evaluation", "Transcript", "UserError", "Word", "evalu
 def train(**options: Any) -> list[Evaluation]:
     """Train, test and export as the `train` command does. Returns the results on `test_files`."""
     config, listings = preflight.check(Config.of(**options))
-    from deepspeech_tf import job
-
     return job.run(config, listings, show=lambda result: log.info("%s", result))
 
 
@@ -37,9 +34,7 @@ def evaluate(checkpoint_dir: str | Path, test_files: Any, **options: Any) -> lis
     return train(checkpoint_dir=os.fspath(checkpoint_dir), test_files=test_files, **{**options, "train_files": ()})
 
 
-def load_model(checkpoint_dir: str | Path, *, split_at_pauses: bool = False, **options: Any) -> "Transcriber":
+def load_model(checkpoint_dir: str | Path, *, split_at_pauses: bool = False, **options: Any) -> Transcriber:
     """A model with `transcribe`, `stream`, `features` and `network`, from any kind of checkpoint or model file."""
     config = Config.of(checkpoint_dir=os.fspath(checkpoint_dir), **{**options, "train_files": ()})
-    from deepspeech_tf.inference.transcription import transcriber_for
-
     return transcriber_for(config, split_at_pauses)

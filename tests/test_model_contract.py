@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from corpora import demo_rows, stored
 from deepspeech_tf import api
-from deepspeech_tf.backend import tf
+from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import shared_columns
@@ -49,6 +49,7 @@ MODELS = {
     "jasper-dense": (f"--model jasper {TWO_BLOCKS} --dense_residuals --kernel_size 5 --stride 1", BLOCKS),
     "quartznet": (f"--model quartznet {TWO_BLOCKS} --stride 3", BLOCKS),
 }
+QUICK = ("deepspeech1", "quartznet")
 
 
 class Run(NamedTuple):
@@ -86,7 +87,9 @@ def take_away_the_blanks_head_start(checkpoint):
             archive.writestr(name, data[:-4] + bytes(4) if name == "weights/output/bias.npy" else data)
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module", params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
 def run(request, clips, tmp_path_factory):
     """Trained until batch norm's averages have settled, and so gently that it still writes letters."""
     flags, layers = MODELS[request.param]
@@ -143,6 +146,22 @@ def test_padding_changes_no_statistic_loss_or_gradient_in_training(run):
     for one, other in zip(tight, loose, strict=True):
         assert np.isfinite(one).all() and np.any(one)
         np.testing.assert_allclose(other, one, atol=1e-3 * np.abs(one).max())
+
+
+def test_the_network_is_a_keras_model_that_saves_loads_and_trains_under_a_plain_tape(run, clips, tmp_path):
+    model = api.load_model(run.folder)
+    values = model.features(speech(clips))
+    inputs = values[None], np.array([len(values)])
+    model.network.save(tmp_path / "network.keras")
+    loaded = keras.saving.load_model(tmp_path / "network.keras")
+    for found, expected in zip(loaded(inputs, training=False), model.network(inputs, training=False), strict=True):
+        assert np.array_equal(found, expected)
+
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.sin(loaded(inputs, training=True)[0]))
+    assert all(np.any(gradient) for gradient in tape.gradient(loss, loaded.trainable_weights))
+    for moved, before in zip(loaded.non_trainable_weights, model.network.non_trainable_weights, strict=True):
+        assert not np.array_equal(moved, before)
 
 
 def test_the_checkpoint_holds_every_weight_and_gives_them_back(run, cli, clips, tmp_path):
@@ -229,7 +248,6 @@ def test_export_equals_the_checkpoint(run, cli, clips, tmp_path):
         assert ("clients cannot load this model" in text) == (run.spec.features != Config.of().features)
 
 
-@pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, monkeypatch, capsys):
     tflite, card = export_model(run.spec, run.weights, ExportOptions(str(tmp_path), export_savedmodel=False))
     samples, _ = soundfile.read(clips / "0.wav", dtype="float32")  # to the last bit what the card reads
@@ -252,6 +270,7 @@ def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, mo
     assert capsys.readouterr().out.split() == GreedyDecoder(ENGLISH).decode(found).split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "blocks", "sub_blocks", "dense", "published"),
     [
