@@ -12,7 +12,7 @@ from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.decoding import kernels
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.lm.build import build_scorer
-from deepspeech_tf.decoding.lm.lines import read_lines
+from deepspeech_tf.files import read_lines
 
 KENLM_FILES = Path(__file__).parent / "kenlm"
 SENTENCES = ["the cat sat on the mat", "the dog sat", "a fox saw the quiet cat", "it's a good dog"]

@@ -1,5 +1,6 @@
 import contextlib
 import gzip
+import lzma
 import struct
 
 import numpy as np
@@ -18,6 +19,7 @@ from deepspeech_tf.errors import UserError
 from helpers import ORIGINAL, needs_shared
 from lm_helpers import (
     KENLM_FILES,
+    SENTENCES,
     arpa_entries,
     backed_off,
     decoder_for,
@@ -167,7 +169,9 @@ def test_word_and_bytes_mode_are_not_mixed(scorer, tmp_path):
         (lambda data: b"the cat sat\n", "use build_scorer"),
         (lambda data: data[100:], "neither a .scorer nor an ARPA"),
         (lambda data: ARPA.encode()[:-20], "not a whole ARPA file"),
-        (lambda data: gzip.compress(ARPA.encode() + b"\n" * 9)[:-30], "unfinished gzip"),
+        (lambda data: gzip.compress(ARPA.encode() + b"\n" * 9)[:-30], "unfinished compressed"),
+        (lambda data: b"iARPA\n\n" + ARPA.encode(), "compile-lm --text=yes"),
+        (lambda data: ARPA.replace("-0.", "0.").encode(), "holds probabilities"),
         (lambda data: ARPA.replace("cat dog", "cat cow").encode(), 'line 14: "cow" is not among'),
         (lambda data: ARPA.replace("-0.7", "-0,7").encode(), "line 10: expected a log probability"),
         (lambda data: ARPA.replace("cat", "кот").replace("dog", "пёс").encode(), "2 of 2 words cannot be spelt"),
@@ -176,7 +180,7 @@ def test_word_and_bytes_mode_are_not_mixed(scorer, tmp_path):
 def test_a_file_that_cannot_serve_is_explained(scorer, tmp_path, change, message):
     path = tmp_path / "bad.scorer"
     path.write_bytes(change(scorer.read_bytes()))
-    with pytest.raises(UserError, match=f"bad.scorer.*{message}"):
+    with pytest.raises(UserError, match=f"(?s)bad.scorer.*{message}"):
         decoder_for(path)
 
 
@@ -194,15 +198,60 @@ def test_a_missing_scorer_is_named(tmp_path):
         ARPA.replace("cat", "CAT").replace("dog", "DOG").replace("<unk>", "<UNK>").encode(),
         ARPA.replace("-2\t<unk>\n", "").replace("1=5", "1=4").encode(),
         gzip.compress(ARPA.encode()),
+        lzma.compress(ARPA.encode()),
+        (
+            "The layout:\n\\data\\\nngram 1=N\n\\1-grams:\np word b\n\\end\\\n\n" + ARPA.replace("</s>", "</s> 99.9990")
+        ).encode(),
+        ARPA.replace("1=5", "1=6")
+        .replace("-2\t<unk>", "-99\t-pau-\n-2\t<unk>")
+        .replace("2=2", "2=2\nngram 3=0")
+        .replace("\\end", "\\3-grams:\n\n\\end")
+        .encode(),
+        ("\n" + ARPA.replace("ngram ", "ngram  ").replace("=", "=      ").replace("-0.1\tcat", "0.02\tcat")).encode(),
+        ARPA.upper()
+        .replace("GRAM", "gram")
+        .replace("mS", "ms")
+        .replace("Ngram", "ngram")
+        .replace("DATA", "data")
+        .replace("END", "end")
+        .encode(),
     ],
-    ids=["windows", "utf-16", "preamble and spaces", "capitals", "no unk", "gzip"],
+    ids=[
+        "windows",
+        "utf-16",
+        "preamble and spaces",
+        "capitals",
+        "no unk",
+        "gzip",
+        "xz",
+        "cmu",
+        "srilm",
+        "irstlm",
+        "markers",
+    ],
 )
 def test_arpa_files_load_as_toolkits_write_them(tmp_path, notices, content):
     (tmp_path / "lm").write_bytes(content)
     decoder = decoder_for(tmp_path / "lm")
     assert decoder.decode(spoken("cot dog")) == "cat dog"
     assert looked_up(decoder.scorer.ngrams, ("<s>", "dog")) == pytest.approx(-1.0)
-    assert "0.93 and 1.18" in notices()
+    said = notices()
+    assert "0.93 and 1.18" in said and "Warning" not in said
+
+
+def test_a_lower_case_arpa_file_serves_an_alphabet_of_capitals(tmp_path, notices):
+    capitals = Alphabet(tuple(label.upper() for label in ENGLISH.labels))
+    (tmp_path / "lm").write_text(ARPA)
+    assert decoder_for(tmp_path / "lm", capitals).decode(spoken("COT DOG", capitals)) == "CAT DOG"
+    assert '"cat" as "CAT"' in notices()
+
+
+def test_an_arpa_file_of_prose_keeps_the_likeliest_spelling_of_each_ngram(tmp_path):
+    more = ARPA.replace("1=5", "1=7").replace("2=2", "2=4").replace("-0.7\t", "-3\tCat\t-1\n-4\tdog.\n-0.7\t")
+    (tmp_path / "lm").write_text(more.replace("-0.2\t<s> cat", "-0.05\t<s> Cat\n-2\t<s> cat\n-0.01\tCat dog."))
+    ngrams = decoder_for(tmp_path / "lm").scorer.ngrams
+    found = [looked_up(ngrams, words) for words in (("cat",), ("<s>", "cat"), ("cat", "dog"), ("cat", "cat"))]
+    assert found == pytest.approx([-0.5, -0.05, -0.1, -0.7])
 
 
 def test_arpa_words_outside_the_alphabet_are_reported(tmp_path, notices):
@@ -227,3 +276,51 @@ def test_a_damaged_arpa_file_is_refused_or_decodes(scorer, at, cut, put):
     path.write_text(ARPA[:at] + put + ARPA[at + cut :])
     with contextlib.suppress(UserError):
         assert "cat" in decoder_for(path, beam_width=8).decode(spoken("cat dog"))
+
+
+def made_up_sentences(number, seed):
+    random = np.random.default_rng(seed)
+    words = [f"{a}o{b}ing" for a in "bcdfghjklmnprstvwz" for b in "bcdfghjklmnprstvwz"]
+    return [" ".join(random.choice(words, random.integers(2, 12))) for _ in range(number)]
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "options"), [(ENGLISH, {}), (ENGLISH, {"arpa_order": 2}), (ENGLISH, {"prune_count": 1}), (BYTES, {})]
+)
+def test_a_copy_of_a_scorer_knows_which_sentences_it_has_seen(tmp_path, alphabet, options):
+    text, others = made_up_sentences(300, seed=0), made_up_sentences(60, seed=1)
+    path, _ = make_scorer(
+        tmp_path, [f"{sentence.capitalize()}." for sentence in text] if alphabet.labels else text, alphabet, **options
+    )
+    (tmp_path / "copy").write_bytes(path.read_bytes())
+    decoder = decoder_for(tmp_path / "copy", alphabet)
+    assert decoder.seen_sentences(text[:60]) == 60
+    assert decoder.seen_sentences(text[:30] + others) == 30
+    assert decoder.seen_sentences(others) == 0
+
+
+@pytest.mark.parametrize("order", [2, 3, 5])
+def test_an_arpa_file_shows_which_sentences_it_has_seen(tmp_path, order):
+    text = made_up_sentences(100, seed=0)
+    entries = model_entries(make_scorer(tmp_path, text, arpa_order=order)[1])
+    levels = [[key for key in entries if len(key) == length] for length in range(1, order + 1)]
+    lines = ["\\data\\", *(f"ngram {len(level[0])}={len(level)}" for level in levels)]
+    for level in levels:
+        lines += [f"\\{len(level[0])}-grams:", *(f"{entries[key][0]} {' '.join(key)}" for key in level)]
+    (tmp_path / "lm").write_text("\n".join([*lines, "\\end\\"]))
+    decoder = decoder_for(tmp_path / "lm")
+    assert decoder.seen_sentences(text[:50]) == 50
+    assert decoder.seen_sentences(made_up_sentences(50, seed=1)) == 0
+
+
+def test_short_common_sentences_raise_no_alarm(tmp_path):
+    common = ["yes", "no", "thank you", "thank you very much", "i don't know"]
+    decoder = decoder_for(make_scorer(tmp_path, common + SENTENCES + made_up_sentences(100, seed=0))[0])
+    assert decoder.seen_sentences(common * 3 + made_up_sentences(40, seed=1)) == 0
+    assert decoder.seen_sentences(["yes", "no"] * 20) == 0
+
+
+def test_a_model_that_lists_every_ngram_raises_no_alarm(tmp_path):
+    random, digits = np.random.default_rng(0), ["zero", "three", "seven", "eight"]
+    numbers = list(dict.fromkeys(" ".join(random.choice(digits, 8)) for _ in range(400)))
+    assert decoder_for(make_scorer(tmp_path, numbers[40:], arpa_order=3)[0]).seen_sentences(numbers[:40]) == 0

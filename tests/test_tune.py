@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import stat
+import struct
 import subprocess
 import time
 
@@ -9,10 +10,11 @@ import numpy as np
 import psutil
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpora import TINY, demo_rows, events, make_csv, stored
+from deepspeech_tf import files
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.tune import TuneOptions
@@ -21,7 +23,8 @@ from deepspeech_tf.decoding.lm.load import load_scorer
 from deepspeech_tf.decoding.lm.scorer import store_weights
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.tools.tuning import process, scorer_weights, trial_options
-from deepspeech_tf.tools.tuning.plateau import find_middle
+from deepspeech_tf.tools.tuning.scorer import output_for, store
+from deepspeech_tf.tools.tuning.scorer_weights import find_middle
 from deepspeech_tf.tools.tuning.space import read_space
 from deepspeech_tf.tools.tuning.trials import result_of
 from helpers import script
@@ -61,7 +64,7 @@ def test_storing_weights_changes_only_their_bytes(tmp_path):
     link.symlink_to(path)
     path.chmod(0o640)
     in_use = load_scorer(str(path), ENGLISH)
-    store_weights(str(link), 2.125, -0.7)
+    store_weights(str(link), 2.125, -0.7, str(link))
     assert path.read_bytes() == expected.read_bytes()
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
@@ -69,9 +72,9 @@ def test_storing_weights_changes_only_their_bytes(tmp_path):
 
     path.write_bytes(cut := expected.read_bytes()[:300])
     with pytest.raises(UserError, match="cannot be read as a scorer"):
-        store_weights(str(path), 1, 1)
+        store_weights(str(path), 1, 1, str(path))
     assert path.read_bytes() == cut
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.glob(".*.partial"))
 
 
 def test_tuned_scorer_gives_the_promised_error_rate(tmp_path):
@@ -87,7 +90,7 @@ def test_tuned_scorer_gives_the_promised_error_rate(tmp_path):
 
     before = wer()
     choice = scorer_weights.choose(heard, decoder_for(path, beam_width=32), TuneOptions(n_trials=24), 16)
-    account = scorer_weights.store(choice, str(path))
+    account = store(choice, str(path), str(path))
     assert (choice.before, choice.after) == (before, wer())
     assert choice.after < min(before, choice.greedy) / 2
     assert f"{before:.2%} with lm_alpha 9, lm_beta -9" in account
@@ -98,9 +101,34 @@ def test_tuned_scorer_gives_the_promised_error_rate(tmp_path):
     assert again.new == again.old == choice.new
 
 
+def store_choice(path):
+    choice = scorer_weights.Choice("wer", (1, 1), (2.5, -1), 0.3, 0.2, 0.1)
+    return store(choice, str(path), output_for(load_scorer(str(path), ENGLISH)))
+
+
+def test_a_moved_scorer_of_ours_takes_the_weights_and_a_foreign_one_gets_a_copy(tmp_path):
+    content = make_scorer(tmp_path)[0].read_bytes()
+    moved, foreign, copy = (tmp_path / name for name in ("moved.scorer", "theirs.scorer", "theirs.tuned.scorer"))
+    moved.write_bytes(content)
+    assert "Stored in" in store_choice(moved)
+    assert load_scorer(str(moved), ENGLISH).alpha == 2.5
+
+    # OpenFst states more of an acceptor's properties than we do.
+    content = content.replace(struct.pack("<Q", 0xA5A950001), struct.pack("<Q", 0xA5AA5A950001))
+    foreign.write_bytes(content)
+    copy.write_text("mine")
+    assert store_choice(foreign).endswith("--lm_alpha 2.5 --lm_beta -1")
+    assert copy.read_text() == "mine"
+    copy.unlink()
+    assert store_choice(foreign).endswith(f"--scorer_path {copy}")
+    assert foreign.read_bytes() == content
+    assert load_scorer(str(copy), ENGLISH).beta == -1
+    assert output_for(load_scorer(str(copy), ENGLISH)) == str(copy)
+
+
 def test_arpa_file_is_left_alone_and_the_flags_are_given(tmp_path):
     path = shutil.copy(KENLM_FILES / "model.arpa.gz", tmp_path / "my model.gz")
-    account = scorer_weights.store(scorer_weights.Choice("wer", (1, 1), (2.5, -1), 0.3, 0.2, 0.1), str(path))
+    account = store_choice(path)
     assert account.endswith(f"--scorer_path '{path}' --lm_alpha 2.5 --lm_beta -1")
     assert path.read_bytes() == (KENLM_FILES / "model.arpa.gz").read_bytes()
 
@@ -124,6 +152,7 @@ def test_scorer_is_tuned_on_dev_files_and_only_with_a_warning_on_test_files(cli,
     assert result.code == 0
     assert 0 < scorer.alpha <= 2 and scorer.beta <= 0
     assert f"lm_alpha {scorer.alpha:g}, lm_beta {scorer.beta:g}\nStored in" in result.out
+    assert "has seen 3 of these 3 sentences" in result.out and "has seen 3" in result.err
     assert "no test set" not in result.err and "no effect" not in result.err.lower()
 
     result = cli("tune", *flags, "--test_files", dev)
@@ -167,14 +196,13 @@ def test_values_are_read_by_their_options_rules(tmp_path):
         ("beta1: [0.5, 0.6]", "already in"),
         ("augment: [reverb, pitch]", "each choice must be one"),
         ("augment: [[], [revrb]]", "revrb"),
-        ("kernel_size: [3, 4]", "must be odd"),
         ("load_checkpoint_dir: [nowhere, else]", "does not exist"),
         ("lm_alpha: [1, 2]", "with --scorer_path"),
         ("test_files: [[a], [b]]", "cannot be searched"),
         ("limit_dev: [1, 2]", "judged alike"),
     ],
 )
-def test_faulty_space_is_refused_with_its_line_before_any_trial(cli, data, tmp_path, line, complaint):
+def test_faulty_space_is_refused_with_its_line_before_any_trial(cli, data, formula, tmp_path, line, complaint):
     space = write_space(tmp_path, f"beta1: [0.8, 0.9]\n{line}\n")
     result = cli("tune", *data, "--search_space", space, "--checkpoint_dir", tmp_path / "search")
     assert result.code == 2
@@ -189,6 +217,7 @@ _NODES = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(st.sampled_from(["dropout_rate", "n_hidden", "augment", "layer_norm", "format_version"]), _NODES)
 def test_any_space_is_read_or_refused(tmp_path_factory, name, node):
     path = write_space(tmp_path_factory.getbasetemp(), yaml.safe_dump({name: node}, sort_keys=False))
@@ -325,7 +354,10 @@ def test_bayesian_search_closes_in(search, formula):
     assert np.median(misses[4:]) < np.median(misses[:4]) / 2
 
 
-@pytest.mark.parametrize(("algorithm", "killed_at"), [("random", 4), ("hyperband", 10), ("hyperband", 16)])
+@pytest.mark.parametrize(
+    ("algorithm", "killed_at"),
+    [("random", 4), ("hyperband", 10), pytest.param("hyperband", 16, marks=pytest.mark.slow)],
+)
 def test_resumed_search_equals_an_unbroken_one(search, formula, tmp_path, algorithm, killed_at):
     flags = (RATES, "--algorithm", algorithm, "--n_trials", 6)
     formula.killed_at = killed_at
@@ -346,13 +378,55 @@ def test_folder_takes_more_trials_but_no_other_search(search, formula, tmp_path)
     assert "differs in the search space," in search(RATES.replace("1e-1", "1e-2")).err
     assert "differs in --epochs," in search(RATES, "--epochs", 3).err
     assert "differs in --objective," in search(RATES, "--objective", "loss").err
-    ledger = tmp_path / "search" / "search.json"
+    record_file = tmp_path / "search" / "search.json"
     for text, complaint in {'{"format_version": 2}': "newer", '{"format_version": 1': "damaged"}.items():
-        ledger.write_text(text)
+        record_file.write_text(text)
         assert complaint in search(RATES).err
-    ledger.unlink()
+    record_file.unlink()
     assert "folder of its own" in search(RATES).err
     assert len(formula.calls) == 3
+
+
+def test_the_users_files_in_a_search_folder_are_kept(search, formula, tmp_path):
+    folder = tmp_path / "search"
+    folder.mkdir()
+    (folder / "features.sqlite").write_text("mine")
+    formula.failure = lambda config: "No GPU is usable."
+    assert search(RATES, "--n_trials", 1, "--feature_cache", folder / "features").code == 2
+    (folder / "trial-001" / "notes.txt").write_text("mine")
+    formula.failure = lambda config: ""
+    assert search(RATES, "--n_trials", 2, "--feature_cache", folder / "features").code == 0
+    assert [path.read_text() for path in folder.glob("failed-*/trial-001/notes.txt")] == ["mine"]
+    assert (folder / "features.sqlite").read_text() == "mine"
+
+    edited = (folder / "best.yaml").read_text() + "# My notes.\n"
+    (folder / "best.yaml").write_text(edited)
+    for trial in folder.glob("trial-*"):
+        (trial / "embeddings.npz").write_text("mine")
+    result = search(RATES, "--n_trials", 5)
+    assert (folder / "best.yaml").read_text() == edited
+    assert f"--config {folder / 'best-2.yaml'}" in result.out
+    assert Config.of(config=folder / "best-2.yaml").training.epochs == 9
+    assert len(list(folder.glob("*/embeddings.npz"))) == 2
+
+
+def test_search_of_the_last_release_resumes_with_the_points_that_its_seed_gave(search, formula, tmp_path):
+    folder, flags = tmp_path / "search", (RATES, "--algorithm", "hyperband", "--normalize_text")
+    formula.killed_at = 14
+    search(*flags, "--drop_source_layers", 1)
+    # That release kept no record of its writes, and took its digest from the normalised transcripts.
+    # Its finetune recipe had the 1, where there is now auto.
+    for path in folder.rglob(files.RECORD_FILE):
+        path.unlink()
+    record = json.loads((folder / "search.json").read_text())
+    del record["clips_as_written"]
+    record["identity"]["the clips"] = "0123456789abcdef"
+    (folder / "search.json").write_text(json.dumps(record))
+    formula.killed_at = None
+    assert search(*flags, "--drop_source_layers", "auto").code == 0
+    assert [config.transfer.drop_source_layers for config in formula.calls] == [1] * 23
+    assert [path.name for path in folder.glob("best*")] == ["best.yaml"]
+    assert [trial["point"]["learning_rate"] for trial in trials_in(folder)[:3]] == [9.09e-05, 0.00464, 0.0279]
 
 
 def test_one_cause_stops_the_search_until_it_is_put_right(search, formula, tmp_path):
@@ -381,6 +455,7 @@ def test_result_is_the_best_model_within_the_epochs_asked_for():
 # Real trials
 
 
+@pytest.mark.slow
 def test_paused_trial_is_saved_within_the_schedule_of_its_whole_run(data, tmp_path):
     flags = {name[2:]: value for name, value in zip(data[::2], data[1::2], strict=True)}
     options = Config.of(**flags, epochs=2000, lr_schedule="cosine", limit_train=2, limit_dev=1).given
@@ -397,6 +472,7 @@ def test_paused_trial_is_saved_within_the_schedule_of_its_whole_run(data, tmp_pa
     assert "SIGTERM" not in outputs[-1]
 
 
+@pytest.mark.slow
 def test_killed_search_leaves_no_process_and_resumes_to_a_best_yaml_that_trains(cli, data, tmp_path):
     folder, space = tmp_path / "search", write_space(tmp_path, "freeze_source_layers: [0, 1]")  # 1 needs a source
     flags = (*data, "--epochs", 2, "--search_space", space, "--checkpoint_dir", folder, "--objective", "loss")

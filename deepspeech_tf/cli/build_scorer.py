@@ -1,4 +1,4 @@
-"""`build_scorer`: plain text to a .scorer."""
+"""`build_scorer`: text or an ARPA model to a .scorer."""
 
 import os
 
@@ -7,7 +7,7 @@ from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.scorer import ScorerOptions
 from deepspeech_tf.console import log
 
-_FOR_TEXT_ONLY = ("arpa_order", "top_k", "prune_count", "normalize_text")
+_FOR_TEXT_ONLY = ("arpa_order", "top_k", "prune_count", "exclude_files", "keep_spaces")
 
 
 def _build(invocation: Invocation) -> None:
@@ -25,7 +25,7 @@ def _build(invocation: Invocation) -> None:
 
 COMMAND = Command(
     "build_scorer",
-    "Turn plain text into a .scorer, the language model of beam search.\n"
+    "Turn text into a .scorer, the language model of beam search.\n"
     "The file is in DeepSpeech's format, so DeepSpeech's and Coqui's clients load it too.",
     (ScorerOptions, TextOptions),
     _build,

@@ -39,7 +39,7 @@ def _tune(invocation: Invocation) -> None:
         own = options_by_name([TuneOptions])
         print(search({name: value for name, value in given.items() if name not in own}, options))
     elif given.get("scorer_path"):
-        from deepspeech_tf.tools.tuning.scorer_job import tune_scorer
+        from deepspeech_tf.tools.tuning.scorer import tune_scorer
 
         known = options_by_name(COMMAND.all_sections)
         unused = [name for name, value in given.items() if name not in _FOR_WEIGHTS and value != known[name].default]
@@ -56,7 +56,7 @@ COMMAND = Command(
     "tune",
     "Find the best training options, or a scorer's lm_alpha and lm_beta, on --dev_files.\n"
     "With --search_space it takes the flags of `train`, and runs its trials in --checkpoint_dir.\n"
-    "Without, it tunes --scorer_path for the model in --checkpoint_dir, and stores the weights in it.",
+    "Without, it tunes --scorer_path for the model in --checkpoint_dir, and stores the weights.",
     [TuneOptions, *(section for section in train.COMMAND.sections if section is not InheritedOptions)],
     _tune,
     takes_train_flags=True,

@@ -18,12 +18,18 @@ class ScorerOptions:
 
     text: tuple[str, ...] = option(
         (),
-        "Text files with one sentence a line, plain or gzipped, or CSVs of clips.",
+        "Prose, lists of sentences, tables or CSVs of clips, plain or compressed.",
         path=True,
         aliases=("input_txt",),
     )
+    exclude_files: tuple[str, ...] = option(
+        (), "Leave the sentences of these files, such as dev.csv and test.csv, out of --text.", path=True
+    )
     arpa: str = option("", "An ARPA model to package, in place of --text.", path=True)
     output: str = option("", "The .scorer file to write.", path=True, aliases=("package",))
+    keep_spaces: bool = option(
+        False, "In bytes mode, model the spaces of Chinese or Thai text, which are otherwise left to the network."
+    )
     arpa_order: int = option(5, "Length of the longest word sequences.", minimum=2, maximum=6)
     top_k: int = option(500_000, "Keep only this many words, the most frequent.", minimum=1)
     prune_count: int | None = option(

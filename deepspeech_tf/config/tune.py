@@ -23,7 +23,7 @@ class TuneOptions:
     )
     objective: str = option(
         "",
-        "The dev figure to lower. Default: in a search --best_by if given, else wer; cer for a bytes-mode scorer.",
+        "The dev figure to lower. Default: in a search --best_by if given, else wer; cer for a scorer of characters.",
         choices=("wer", "cer", "loss"),
     )
     n_trials: int | None = option(

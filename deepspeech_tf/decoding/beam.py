@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from deepspeech_tf.data.alphabet import Alphabet
-from deepspeech_tf.decoding import kernels
+from deepspeech_tf.decoding import kernels, spacing
 from deepspeech_tf.decoding.base import Decoder, Hypothesis, Search
 from deepspeech_tf.decoding.lexicon import free_lexicon, scorer_lexicon
 from deepspeech_tf.decoding.lm import kenlm
-from deepspeech_tf.decoding.lm.ngrams import BEGIN
+from deepspeech_tf.decoding.lm.ngrams import BEGIN, MAX_ORDER
 from deepspeech_tf.decoding.lm.scorer import Scorer, stored_form
 from deepspeech_tf.decoding.seen import count_seen
 from deepspeech_tf.errors import UserError
@@ -39,6 +39,7 @@ class BeamDecoder(Decoder):
         self.alphabet, self.width, self.scorer = alphabet, width, scorer
         self._cutoff_prob, self._cutoff_top_n = cutoff_prob, cutoff_top_n
         self.description = f"beam search of width {width}"
+        self.spacing_check = None
         if scorer is None:
             self.lexicon = free_lexicon(alphabet)
             # Read-only like a scorer's, so that one compiled search serves both.
@@ -52,6 +53,23 @@ class BeamDecoder(Decoder):
             self.model = kernels.LanguageModel(scorer.ngrams.blocks, scorer.ngrams.tables, alpha, beta)
             self.description += f" with {scorer.name} (alpha {alpha:.4g}, beta {beta:.4g})"
             self.first_word = int(scorer.ngrams.word_numbers([BEGIN])[0])
+            if self._needs_spaces(scorer):
+                self.spacing_check = spacing.SpacingCheck(alphabet, scorer.name)
+
+    def _needs_spaces(self, scorer: Scorer) -> bool:
+        if not scorer.bytes_mode:
+            return not self.lexicon.by_character and any(map(spacing.UNSPACED.match, self.alphabet.labels))
+        # In bytes mode: does the space often follow a Chinese or Thai character?
+        space, *characters = scorer.ngrams.word_numbers([" ", *spacing.SAMPLE_CHARACTERS]).astype(np.int32)
+        contexts = np.array([[each, *[-1] * (MAX_ORDER - 2)] for each in characters if each], np.int32)
+        model = self.model._replace(alpha=1.0, beta=0.0)
+        return sum(np.exp(kernels.word_bonus(model, context, space)) for context in contexts) > 0.15 * len(contexts)
+
+    def _scorer_words(self, text: str) -> list[str]:
+        """Text as the scorer's n-grams divide it."""
+        if self.alphabet.bytes_mode:
+            return list(text)
+        return spacing.split_characters(text) if self.lexicon.by_character else text.split()
 
     def start(self) -> "BeamSearch":
         return BeamSearch(self)
@@ -60,8 +78,8 @@ class BeamDecoder(Decoder):
         if self.scorer is None:
             return Counter()
         words = Counter(word for transcript in transcripts for word in transcript.split())
-        # A bytes-mode scorer can write any word whose characters it has.
-        units = {word: list(word) if self.alphabet.bytes_mode else [word] for word in words}
+        # A scorer of characters can write any word whose characters it has.
+        units = {word: self._scorer_words(word) for word in words}
         distinct = list({unit for parts in units.values() for unit in parts})
         numbers = self.scorer.ngrams.word_numbers([stored_form(unit, self.alphabet) or "" for unit in distinct])
         writable = np.isin(numbers, self.lexicon.arcs["word"]) & (numbers > 0)
@@ -69,7 +87,7 @@ class BeamDecoder(Decoder):
         return Counter({word: times for word, times in words.items() if not known.issuperset(units[word])})
 
     def seen_sentences(self, transcripts: Iterable[str]) -> int:
-        return 0 if self.scorer is None else count_seen(self.scorer, self.alphabet, transcripts)
+        return 0 if self.scorer is None else count_seen(self.scorer, self.alphabet, transcripts, self._scorer_words)
 
     def log_probs(self, logits: np.ndarray) -> np.ndarray:
         """Log-softmax, with -inf for the labels that the cutoffs rule out. The blank always stays."""
@@ -112,6 +130,8 @@ class BeamSearch(Search):
         while len(logits):
             room = _SETTLE_EVERY - self._frame % _SETTLE_EVERY
             self._advance(self._decoder.log_probs(logits[:room]))
+            if self._decoder.spacing_check:
+                self._decoder.spacing_check.feed(logits[:room])
             logits = logits[room:]
             if self._frame % _SETTLE_EVERY == 0:
                 self._settle()
@@ -129,8 +149,16 @@ class BeamSearch(Search):
             grown[: self._used] = self._steps[: self._used]
             self._steps = grown
         self._size, self._used = kernels.advance(
-            *(log_probs, self._frame, self._beam, self._size, self._steps, self._used),
-            *(decoder.lexicon.first_arcs, decoder.lexicon.arcs, decoder.model, self._work),
+            log_probs,
+            self._frame,
+            self._beam,
+            self._size,
+            self._steps,
+            self._used,
+            decoder.lexicon.first_arcs,
+            decoder.lexicon.arcs,
+            decoder.model,
+            self._work,
         )
         self._frame += len(log_probs)
 

@@ -8,6 +8,7 @@ from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.lm.fst import WordTree
 from deepspeech_tf.decoding.lm.scorer import Scorer, require_space
+from deepspeech_tf.decoding.spacing import UNSPACED
 from deepspeech_tf.errors import UserError
 
 # `word` is the n-gram model's number for the word that the arc completes, or -1 if it completes none.
@@ -22,6 +23,7 @@ class Lexicon:
 
     first_arcs: np.ndarray
     arcs: np.ndarray
+    by_character: bool = False  # is each Chinese or Thai character a word, with no space after it?
 
 
 def free_lexicon(alphabet: Alphabet) -> Lexicon:
@@ -95,6 +97,19 @@ def _word_numbers(scorer: Scorer, alphabet: Alphabet) -> np.ndarray:
     return numbers
 
 
+def _end_words_at_characters(tree: WordTree, arcs: np.ndarray, alphabet: Alphabet) -> bool:
+    """If the words are single Chinese or Thai characters, let them end without a space. Returns whether they are."""
+    is_unspaced = np.array([bool(UNSPACED.match(label)) for label in alphabet.labels])
+    unspaced_ends = np.flatnonzero(tree.ends_word & (tree.sources > 0) & is_unspaced[tree.labels[tree.sources - 1]])
+    last_letters = tree.sources[unspaced_ends] - 1  # the arcs before the words' spaces
+    is_single = tree.sources[last_letters] == 0
+    if is_single.sum() <= 0.95 * len(is_single):
+        return False
+    arcs["word"][last_letters[is_single]] = arcs["word"][unspaced_ends[is_single]]
+    arcs["target"][last_letters[is_single]] = 0
+    return True
+
+
 def scorer_lexicon(scorer: Scorer, alphabet: Alphabet) -> Lexicon:
     """Raises UserError if the scorer was not made for this alphabet."""
     _check_mode(scorer, alphabet)
@@ -104,8 +119,9 @@ def scorer_lexicon(scorer: Scorer, alphabet: Alphabet) -> Lexicon:
     arcs["target"] = np.where(tree.ends_word, 0, np.arange(1, len(arcs) + 1))
     arcs["word"][tree.ends_word] = _word_numbers(scorer, alphabet)
     first_arcs = np.searchsorted(tree.sources, np.arange(len(arcs) + 2)).astype(np.int32)
-    if alphabet.bytes_mode and alphabet.space not in tree.labels[: first_arcs[1]]:
-        # KenLM's tools cannot make a word of the space. Let it pass unscored, or words would run together.
+    by_character = not alphabet.bytes_mode and _end_words_at_characters(tree, arcs, alphabet)
+    if (alphabet.bytes_mode or by_character) and alphabet.space not in tree.labels[: first_arcs[1]]:
+        # A model of characters that lacks the space lets it pass unscored, so that the network decides.
         arcs = np.concatenate([np.array([(alphabet.space, 0, -1)], ARC), arcs])
         first_arcs[1:] += 1
-    return Lexicon(first_arcs, arcs)
+    return Lexicon(first_arcs, arcs, by_character)

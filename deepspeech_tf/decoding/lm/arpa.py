@@ -1,7 +1,6 @@
 """ARPA files, the text form of n-gram models that every toolkit writes."""
 
 import itertools
-import math
 import re
 from array import array
 from collections.abc import Callable
@@ -9,11 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from deepspeech_tf.console import progress
-from deepspeech_tf.decoding.lm.lines import is_gzip, read_lines
-from deepspeech_tf.decoding.lm.ngrams import MAX_ORDER, UNKNOWN, Level, NgramModel, number_words
-from deepspeech_tf.errors import UserError
+from deepspeech_tf import files
+from deepspeech_tf.console import count, log, progress
+from deepspeech_tf.decoding.lm.ngrams import MARKERS, MAX_ORDER, Level, NgramModel, number_words
+from deepspeech_tf.errors import UserError, explain_os_error
 
+MAX_LINE = 20_000_000  # characters: a whole book may lie on one line
+_MAX_PREAMBLE_LINES = 1000
+_COUNT = re.compile(r"\s*ngram\s*\d+\s*=\s*(\d{1,18})\s*")
 _IMPOSSIBLE = -99.0  # ARPA's logarithm of zero
 
 
@@ -24,14 +26,33 @@ class _Section:
     backoffs: array = field(default_factory=lambda: array("f"))
 
 
-def is_arpa(path: str) -> bool:
-    """Some toolkits write a preamble before the header."""
+def first_bytes(path: str, size: int) -> bytes:
     try:
-        return any(line.strip() == "\\data\\" for line in itertools.islice(read_lines(path), 200))
-    except UserError:
-        if is_gzip(path):  # whatever was expected in it, that is the cause
-            raise
-        return False
+        with open(path, "rb") as file:
+            if not file.seekable():
+                raise UserError(f"{path} is a pipe, which cannot be read twice. Save its content as a file.")
+            return file.read(size)
+    except OSError as error:
+        raise UserError(explain_os_error(error)) from None
+
+
+def _header_line(path: str) -> int:
+    """The number of the line that opens the model, or 0. A preamble before it may show the format's own marks."""
+    first_bytes(path, 1)
+    data_line = 0
+    for number, line in enumerate(itertools.islice(files.read_lines(path, longest=MAX_LINE), _MAX_PREAMBLE_LINES), 1):
+        if number == 1 and line.startswith(("iARPA", "qARPA")):
+            raise UserError(f"{path} is in IRSTLM's own format. Turn it into ARPA with: compile-lm --text=yes IN OUT")
+        if data_line and _COUNT.fullmatch(line):
+            return data_line
+        if line.strip():
+            data_line = number if line.strip() == "\\data\\" else 0
+    return 0
+
+
+def is_arpa(path: str) -> bool:
+    """Raises UserError if the file is not text at all."""
+    return _header_line(path) > 0
 
 
 def _parse(path: str) -> tuple[list[str], list[_Section]]:
@@ -39,7 +60,8 @@ def _parse(path: str) -> tuple[list[str], list[_Section]]:
     declared: list[int] = []
     sections: list[_Section] = []
     length, finished = 0, False
-    for number, line in enumerate(progress(read_lines(path), f"Reading {path}", unit="lines"), 1):
+    lines = enumerate(progress(files.read_lines(path, longest=MAX_LINE), f"Reading {path}", unit="lines"), 1)
+    for number, line in itertools.islice(lines, _header_line(path), None):
         # Not split(), which would also cut a word at a no-break space.
         fields = [piece for piece in line.rstrip("\n").replace("\t", " ").split(" ") if piece]
         if not fields:
@@ -53,8 +75,7 @@ def _parse(path: str) -> tuple[list[str], list[_Section]]:
         elif length:
             try:
                 log_prob, backoff = float(fields[0]), float(fields[-1]) if len(fields) > length + 1 else 0.0
-                # KenLM's own files hold the odd probability that was rounded to just over 1.
-                if not (0 < len(fields) - length < 3 and log_prob < 0.001 and backoff < -_IMPOSSIBLE):
+                if not (0 < len(fields) - length < 3 and log_prob <= 1 and backoff <= 100):
                     raise ValueError
                 if length == 1:
                     numbers.setdefault(fields[1], len(numbers))
@@ -68,9 +89,10 @@ def _parse(path: str) -> tuple[list[str], list[_Section]]:
                 raise UserError(
                     f'{path}, line {number}: "{error.args[0]}" is not among the 1-grams. Write the file again.'
                 ) from None
-            section.log_probs.append(log_prob if log_prob > -math.inf else _IMPOSSIBLE)
-            section.backoffs.append(backoff if backoff > -math.inf else _IMPOSSIBLE)
-        elif match := re.fullmatch(r"ngram\d+=(\d{1,18})", "".join(fields)):
+            section.log_probs.append(max(log_prob, _IMPOSSIBLE))
+            # A weight of 99 or so stands for a division by zero: the context has no probability left to share.
+            section.backoffs.append(0 if backoff >= -_IMPOSSIBLE else max(backoff, _IMPOSSIBLE))
+        elif match := _COUNT.fullmatch(line):
             declared.append(int(match[1]))
 
     found = [len(section.log_probs) for section in sections]
@@ -79,7 +101,14 @@ def _parse(path: str) -> tuple[list[str], list[_Section]]:
             f"{path} is not a whole ARPA file: its header promises {declared} n-grams and then \\end\\, "
             f"but it holds {found}. Download or write it again."
         )
-    if length > MAX_ORDER:
+    # IRSTLM writes the odd probability of over 1, and KenLM rounds a few to just over it.
+    if too_likely := sum(np.count_nonzero(np.asarray(section.log_probs) > 0.001) for section in sections):
+        if too_likely > sum(found) / 4:
+            raise UserError(f"{path} holds probabilities where ARPA has their logarithms. Write the file again.")
+        log.info("%s gives %s a probability of over 1, which is taken as 1.", path, count(too_likely, "n-gram"))
+    while len(sections) > 2 and not sections[-1].log_probs:  # pruning may leave the longest n-grams empty
+        sections.pop()
+    if len(sections) > MAX_ORDER:
         raise UserError(f"{path} is of order {length}. Make a model of order {MAX_ORDER} or less.")
     return list(numbers), sections
 
@@ -94,10 +123,26 @@ def _backoffs(levels: list[Level], rows: np.ndarray) -> np.ndarray:
     return np.where(found, levels[rows.shape[1] - 1].backoffs[indices], 0)
 
 
+def _sort_by_likelihood(sections: list[_Section]) -> None:
+    """Put the likeliest n-grams last, where they overwrite others. A context's words count as independent."""
+    unigrams = np.zeros(len(sections[0].words))
+    unigrams[sections[0].words] = sections[0].log_probs
+    for length, section in enumerate(sections, 1):
+        words, log_probs, backoffs = map(np.asarray, (section.words, section.log_probs, section.backoffs))
+        rows = words.reshape(-1, length)
+        order = np.argsort(unigrams[rows[:, :-1]].sum(axis=1) + log_probs)
+        rows[:], log_probs[:], backoffs[:] = rows[order], log_probs[order], backoffs[order]
+
+
 def read_arpa(path: str, respell: Callable[[list[str]], list[str]] = list) -> NgramModel:
-    """`respell` maps the file's vocabulary to the distinct words that are to stand for it."""
+    """`respell` maps the file's vocabulary to the words that are to stand for it.
+
+    Where that makes one n-gram of several, such as "The cat" and "the cat", the likeliest of them gives its weights.
+    """
     listed, sections = _parse(path)
-    listed = respell([UNKNOWN if word == "<UNK>" else word for word in listed])
+    listed = respell([word.lower() if word.lower() in MARKERS else word for word in listed])
+    if len(set(listed)) < len(listed):
+        _sort_by_likelihood(sections)
     words = number_words(listed)
     size, numbers = len(words), {word: number for number, word in enumerate(words)}
     renumbered = np.array([numbers[word] for word in listed], np.int32)

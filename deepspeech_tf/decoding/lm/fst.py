@@ -27,6 +27,8 @@ class WordTree:
     sources: np.ndarray  # the node that each arc leaves, in ascending order
     labels: np.ndarray  # alphabet indices
     ends_word: np.ndarray
+    end: int  # the byte after the acceptor in its file
+    is_ours: bool  # OpenFst's own tools work out more of an acceptor's properties than we state
 
 
 def _padding(position: int) -> int:
@@ -35,15 +37,16 @@ def _padding(position: int) -> int:
 
 def read_fst(data: np.ndarray, at: int, most_arcs: int) -> WordTree:
     """Unfold the acceptor at byte `at`. A small one can hold any number of words, hence `most_arcs`."""
-    signature, version, flags, _, start, num_states, num_arcs = unpack(_HEADER, data, at)
+    signature, version, flags, properties, start, num_states, num_arcs = unpack(_HEADER, data, at)
     if signature != _SIGNATURE or not 0 <= start < num_states:
         raise DamagedError("its word list is empty or has a wrong header")
     aligned = version == _ALIGNED_VERSION or bool(flags & _ALIGNED_FLAG)
     at += _HEADER.size
-    at += _padding(at) * aligned
+    at += _padding(at) if aligned else 0
     states = section(data, at, num_states, _STATE)
     at += states.nbytes
-    arcs = section(data, at + _padding(at) * aligned, num_arcs, _ARC)
+    at += _padding(at) if aligned else 0
+    arcs = section(data, at, num_arcs, _ARC)
 
     first_arcs, fan_outs = states["first_arc"].astype(np.int64), states["arcs"].astype(np.int64)
     is_final = np.isfinite(states["final_weight"])
@@ -66,7 +69,8 @@ def read_fst(data: np.ndarray, at: int, most_arcs: int) -> WordTree:
         layers.append((np.repeat(nodes, counts), taken["label"] - 1, ends_word))
         nodes, their_states = np.flatnonzero(~ends_word) + total + 1, taken["target"][~ends_word]
         total += len(taken)
-    return WordTree(*(np.concatenate(column) for column in zip(*layers, strict=True)))
+    sources, labels, ends_word = map(np.concatenate, zip(*layers, strict=True))
+    return WordTree(sources, labels, ends_word, at + arcs.nbytes, properties == _PROPERTIES)
 
 
 def _minimal_states(spellings: Iterable[list[int]]) -> list[tuple[tuple[int, int], ...]]:

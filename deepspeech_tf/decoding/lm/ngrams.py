@@ -7,6 +7,7 @@ import numpy as np
 
 UNKNOWN, BEGIN, END = "<unk>", "<s>", "</s>"
 MARKERS = (UNKNOWN, BEGIN, END)
+TELLING_ORDER = 5  # from this order on, an unpruned model's n-grams show which sentences it was built from
 MAX_ORDER = 6  # KenLM's default limit, and so that of DeepSpeech's clients
 
 

@@ -1,11 +1,15 @@
-"""DeepSpeech's .scorer file: a KenLM binary, a short trailer, and the words as an acceptor."""
+"""DeepSpeech's .scorer file: a KenLM binary, a short trailer, and the words as an acceptor.
 
+We may add a list of the sentences' hashes at the end. DeepSpeech's clients do not read that far.
+"""
+
+import hashlib
 import math
-import os
 import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +21,8 @@ from deepspeech_tf.errors import UserError
 
 _TRAILER = struct.Struct("<4si?dd")  # magic, version, bytes mode, alpha, beta
 _MAGIC, _VERSION = b"EIRT", 6
+_HASHES_HEADER = struct.Struct("<8sQ")  # magic, and the number of 64-bit hashes that follow, in ascending order
+_HASHES_MAGIC = b"SENTENC1"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,13 @@ class Scorer:
     bytes_mode: bool
     alpha: float
     beta: float
+    sentence_hashes: np.ndarray  # sorted; empty unless the file has them
+    is_ours: bool  # made by build_scorer, of any release
+
+
+def sentence_hash(sentence: str) -> int:
+    """The same however the sentence is spaced."""
+    return int.from_bytes(hashlib.blake2b(sentence.replace(" ", "").encode(), digest_size=8).digest(), "little")
 
 
 def stored_form(word: str, alphabet: Alphabet) -> str | None:
@@ -47,7 +60,9 @@ def require_space(alphabet: Alphabet) -> None:
         )
 
 
-def write_scorer(model: NgramModel, alphabet: Alphabet, alpha: float, beta: float) -> Iterator[bytes]:
+def write_scorer(
+    model: NgramModel, alphabet: Alphabet, alpha: float, beta: float, sentence_hashes: np.ndarray | None = None
+) -> Iterator[bytes]:
     """The pieces of the file. Only words that are in their `stored_form` can be decoded."""
     position = 0
     for piece in kenlm.write_kenlm(model):
@@ -61,26 +76,15 @@ def write_scorer(model: NgramModel, alphabet: Alphabet, alpha: float, beta: floa
         if word not in MARKERS and stored_form(word, alphabet) == word
     ]
     yield fst.write_fst(spellings, position + _TRAILER.size)
-
-
-def _no_scorer_follows(ngrams: kenlm.KenlmBinary, data: np.ndarray) -> bool:
-    return data[ngrams.end : ngrams.end + 5].tobytes() in (b"", b"<unk>")
-
-
-def is_bare_kenlm(path: str) -> bool:
-    """A whole KenLM binary, with no scorer's parts after it."""
-    try:
-        data = np.memmap(path, np.uint8, "r")
-        return _no_scorer_follows(kenlm.read_kenlm(data), data)
-    except (kenlm.DamagedError, ValueError):  # the second for an empty file
-        return False
+    if sentence_hashes is not None:
+        yield _HASHES_HEADER.pack(_HASHES_MAGIC, len(sentence_hashes)) + sentence_hashes.astype("<u8").tobytes()
 
 
 def read_scorer(data: np.ndarray, name: str) -> Scorer:
     """`data` is the file's bytes, which stay in use."""
     try:
         ngrams = kenlm.read_kenlm(data)
-        if _no_scorer_follows(ngrams, data):
+        if data[ngrams.end : ngrams.end + 5].tobytes() in (b"", b"<unk>"):
             raise UserError(
                 f"{name} is a bare KenLM binary, without a scorer's word list. Give the ARPA file that it was "
                 "made from, or make a scorer with build_scorer."
@@ -95,20 +99,34 @@ def read_scorer(data: np.ndarray, name: str) -> Scorer:
         # The list may hold words that the n-grams lack, but only in proportion to its size.
         most_arcs = 50 * len(ngrams.hashes) + min(5_000_000, 100_000 + 10 * (len(data) - ngrams.end))
         words = fst.read_fst(data, ngrams.end + _TRAILER.size, most_arcs)
+        hashes, end = np.zeros(0, "<u8"), words.end
+        if data[end : end + len(_HASHES_MAGIC)].tobytes() == _HASHES_MAGIC:
+            _, sentences = kenlm.unpack(_HASHES_HEADER, data, end)
+            hashes = kenlm.section(data, end + _HASHES_HEADER.size, sentences, "<u8")
+            end += _HASHES_HEADER.size + hashes.nbytes
     except kenlm.DamagedError as error:
         raise UserError(
             f"{name} cannot be read as a scorer: {error}. Download it again, or make one with build_scorer."
         ) from None
-    return Scorer(name, ngrams, words, bytes_mode, alpha, beta)
+    return Scorer(name, ngrams, words, bytes_mode, alpha, beta, hashes, words.is_ours and end == len(data))
 
 
-def store_weights(path: str, alpha: float, beta: float) -> None:
-    """Replace a .scorer file with a copy that differs only in alpha and beta. A link to it stays a link."""
-    target = os.path.realpath(path)
-    with files.atomic_write(target) as copy, open(target, "rb") as original:
+def _is_our_scorer(path: Path) -> bool:
+    try:
+        return read_scorer(np.memmap(path, mode="r"), str(path)).is_ours
+    except (UserError, OSError):
+        return False
+
+
+SCORER_FILE = files.Kind("scorer", is_unrecorded_ours=_is_our_scorer)
+
+
+def store_weights(path: str, alpha: float, beta: float, output: str) -> None:
+    """Write a copy of a .scorer file that differs only in alpha and beta. `output` may be the file itself."""
+    writing = files.overwrite(path) if output == path else files.atomic_write(output, SCORER_FILE)
+    with writing as copy, open(path, "rb") as original:
         scorer = read_scorer(np.memmap(original, mode="r"), path)
         original.seek(0)
         shutil.copyfileobj(original, copy, 1 << 20)
         copy.seek(scorer.ngrams.end)
         copy.write(_TRAILER.pack(_MAGIC, _VERSION, scorer.bytes_mode, alpha, beta))
-        shutil.copymode(target, copy.name)

@@ -1,13 +1,13 @@
-"""Which point to train next, and how far: keras-tuner's oracles.
+"""Which point to train next, and how far: keras-tuner's samplers and oracles.
 
-They store nothing. Their own files are not written atomically, so a kill could tear them; instead they are seeded,
-and told again what the ledger holds.
+An oracle saves its state with writes that a kill could tear. So we never let one create a trial: it is seeded, given
+the finished trials, and only asked what to try next.
 """
 
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from deepspeech_tf import backend  # noqa: F401  # keras-tuner imports TensorFlow, which must be set up first
@@ -21,24 +21,11 @@ Measure = Callable[[Point, float], float | None]
 
 HYPERBAND_PARTS = 9  # it judges after a ninth, a third and the whole of a run
 _FAILED = 1e30
-_SEED_STRIDE = 100_000  # an oracle takes the next seed for each value that it draws
-_MOST_DRAWS = 2000
+_SEED_STRIDE = 100_000  # each value that is drawn takes the next seed
+_MOST_REPEATS = 6000  # draws in a row of points that were drawn before, after which a space counts as used up
 
 
-def _oracle(kind: type, space: Space, seed: int, **settings: Any) -> Any:
-    class InMemory(kind):
-        told: list[Point] = []  # noqa: RUF012  # each oracle has a class of its own
-
-        def populate_space(self, trial_id: str) -> dict[str, Any]:
-            if self.told:
-                return {"status": "RUNNING", "values": dict(self.told.pop())}
-            return super().populate_space(trial_id)
-
-        def save(self, *_: Any) -> None:
-            pass
-
-        _save_trial = save
-
+def _parameters(space: Space) -> Any:
     parameters = kt.HyperParameters()
     for each in space:
         if each.is_range:
@@ -46,47 +33,41 @@ def _oracle(kind: type, space: Space, seed: int, **settings: Any) -> Any:
             define(each.name, *each.values, sampling="log" if each.log else "linear")
         else:
             parameters.Choice(each.name, list(range(len(each.values))))
-    # A seed of 0 would mean none.
-    oracle = InMemory(kt.Objective("score", "min"), hyperparameters=parameters, seed=1 + seed % 2**31, **settings)
-    oracle.verbose = 0
-    oracle._max_collisions = _MOST_DRAWS  # at its own 20, it gives up on a small space with points left
-    return oracle
+    return parameters
 
 
-def _ask(oracle: Any) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # scikit-learn's, on fitting few points, and its own deprecations
-        trial = oracle.create_trial("tune")
-    return trial if trial.status == "RUNNING" else None
+def _first_seed(seed: int) -> int:
+    return 1 + seed * _SEED_STRIDE % 2**31  # to keras-tuner, 0 means no seed
 
 
-def _tell(oracle: Any, trial: Any, score: float) -> None:
-    trial.status = "COMPLETED"
-    with warnings.catch_warnings(action="ignore"):
-        oracle.update_trial(trial.trial_id, {"score": score})
-        oracle.end_trial(trial)
+def _point(space: Space, values: Mapping[str, float]) -> Point:
+    return {each.name: each.rounded(values[each.name]) for each in space}
 
 
-def _point(space: Space, trial: Any) -> Point:
-    return {each.name: each.rounded(trial.hyperparameters.values[each.name]) for each in space}
+def _random_points(space: Space, seed: int) -> Iterator[Point]:
+    parameters, seeds = _parameters(space).space, itertools.count(_first_seed(seed))
+    drawn, repeats = [], 0
+    while repeats < _MOST_REPEATS:
+        values = {each.name: each.random_sample(next(seeds)) for each in parameters}
+        repeats = repeats + 1 if values in drawn else 0
+        if not repeats:
+            drawn.append(values)
+            yield _point(space, values)
 
 
-def next_point(space: Space, history: Sequence[tuple[Point, float | None]], seed: int, bayesian: bool) -> Point | None:
-    """A point that is not in `history`, or None if none is left. It depends on the arguments alone."""
-    tried = [point for point, _ in history]
-    # Ranks, so that a failure is only the worst, and a run that learnt nothing does not flatten the rest.
-    scores = [_FAILED if score is None else score for _, score in history]
-    ranks = [sum(other < score for other in scores) for score in scores]
-    kinds = [kt.oracles.BayesianOptimizationOracle] * bayesian + [kt.oracles.RandomSearchOracle] * 3
-    for attempt, kind in enumerate(kinds):  # the Bayesian one may want a point again, and rounding may repeat one
-        settings = {"num_initial_points": random_start(space)} if bayesian and not attempt else {}
-        draw = (seed + len(history)) * len(kinds) + attempt
-        oracle = _oracle(kind, space, draw * _SEED_STRIDE, max_trials=None, **settings)
-        for point, rank in zip(tried, ranks, strict=True):
-            oracle.told.append(point)
-            _tell(oracle, _ask(oracle), rank)
-        if (trial := _ask(oracle)) and _point(space, trial) not in tried:
-            return _point(space, trial)
-    return None
+def _oracle(kind: type, space: Space, seed: int, **settings: Any) -> Any:
+    return kind(kt.Objective("score", "min"), hyperparameters=_parameters(space), seed=_first_seed(seed), **settings)
+
+
+def _add_trial(oracle: Any, values: Mapping[str, Any], score: float) -> None:
+    trial = kt.engine.trial.Trial(oracle.get_space(), str(len(oracle.trials)), status="COMPLETED")
+    trial.hyperparameters.values, trial.score = dict(values), score
+    oracle.trials[trial.trial_id] = trial
+
+
+def _next_values(oracle: Any) -> dict[str, Any] | None:
+    with warnings.catch_warnings(action="ignore"):  # scikit-learn's, on fitting few points
+        return oracle.populate_space(str(len(oracle.trials))).get("values")
 
 
 def random_start(space: Space) -> int:
@@ -94,19 +75,38 @@ def random_start(space: Space) -> int:
     return len(space) + 3
 
 
+def next_point(space: Space, history: Sequence[tuple[Point, float | None]], seed: int, bayesian: bool) -> Point | None:
+    """A point that is not in `history`, or None if none is left. It depends on the arguments alone."""
+    tried = [point for point, _ in history]
+    seed = (seed + len(history)) * (4 if bayesian else 3)  # a stored search goes on with the points that its seed gave
+    if bayesian and len(history) >= random_start(space):
+        oracle = _oracle(kt.oracles.BayesianOptimizationOracle, space, seed, num_initial_points=random_start(space))
+        scores = [_FAILED if score is None else score for _, score in history]
+        for point, score in zip(tried, scores, strict=True):
+            # Ranks, so that a failure is only the worst, and a run that learnt nothing does not flatten the rest.
+            _add_trial(oracle, point, sum(other < score for other in scores))
+        if (values := _next_values(oracle)) and _point(space, values) not in tried:
+            return _point(space, values)
+        seed += 1
+    candidates = itertools.islice(_random_points(space, seed), len(tried) + _MOST_REPEATS)
+    return next((point for point in candidates if point not in tried), None)
+
+
 def hyperband(space: Space, sweeps: int, seed: int, measure: Measure) -> Iterator[list[Point]]:
     """Run it, and yield the points of each bracket once none of them will be trained further."""
-    oracle = _oracle(
-        kt.oracles.HyperbandOracle, space, seed * _SEED_STRIDE, max_epochs=HYPERBAND_PARTS, hyperband_iterations=sweeps
-    )
-    trials = iter(lambda: _ask(oracle), None)
-    for _, bracket in itertools.groupby(trials, lambda trial: trial.hyperparameters.values["tuner/bracket"]):
+    oracle = _oracle(kt.oracles.HyperbandOracle, space, seed, max_epochs=HYPERBAND_PARTS, hyperband_iterations=sweeps)
+    new_points = _random_points(space, seed)  # in place of the oracle's own, which may repeat
+    for _, bracket in itertools.groupby(iter(lambda: _next_values(oracle), None), lambda each: each["tuner/bracket"]):
         points = []
-        for trial in bracket:
-            points.append(_point(space, trial))
-            score = measure(points[-1], trial.hyperparameters.values["tuner/epochs"] / HYPERBAND_PARTS)
+        for values in bracket:
+            point = _point(space, values) if values["tuner/round"] else next(new_points, None)
+            if point is None:
+                yield points
+                return
+            points.append(point)
+            score = measure(point, values["tuner/epochs"] / HYPERBAND_PARTS)
             # A failure counts as a poor score: the oracle promotes nothing from a round that has a gap.
-            _tell(oracle, trial, _FAILED if score is None else score)
+            _add_trial(oracle, values | point, _FAILED if score is None else score)
         yield points
 
 

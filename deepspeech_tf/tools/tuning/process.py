@@ -18,6 +18,12 @@ from deepspeech_tf.training.signals import StopRequests
 OPTIONS_FILE = "options.yaml"
 LOG_FILE = "train.log"
 _POLL_S = 0.2
+# Runs deepspeech-tf until standard input closes, which it does when the search ends, even by SIGKILL.
+_CHILD_PROGRAM = """
+import os, runpy, threading
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+runpy.run_module("deepspeech_tf", run_name="__main__")
+"""
 
 Events = list[dict[str, Any]]
 
@@ -28,7 +34,7 @@ def events_in(folder: Path) -> Events:
 
 def has_reached(events: Events, epoch: int | None) -> bool:
     """Is the run over, or is that epoch done?"""
-    return any(each["event"] == "stop" or (each["event"] == "epoch" and each["epoch"] == epoch) for each in events)
+    return any(each["event"] == "stop" or _is_epoch(each, epoch) for each in events)
 
 
 def train(folder: Path, pause_after: int | None, watch: Callable[[Events, str], None]) -> str:
@@ -38,7 +44,7 @@ def train(folder: Path, pause_after: int | None, watch: Callable[[Events, str], 
     `watch` is given the run's events and this process's output whenever there is more.
     """
     log_path = folder / LOG_FILE
-    command = [sys.executable, "-P", "-m", f"{__package__}.child", "train", "--config", str(folder / OPTIONS_FILE)]
+    command = [sys.executable, "-P", "-c", _CHILD_PROGRAM, "train", "--config", str(folder / OPTIONS_FILE)]
     environment = {**os.environ, "PYTHONPATH": python_path(), "PYTHONIOENCODING": "utf-8"}
     with log_path.open("ab") as sink, log_path.open(encoding="utf-8", errors="replace") as source:
         source.read()
@@ -69,7 +75,7 @@ def train(folder: Path, pause_after: int | None, watch: Callable[[Events, str], 
     return "" if has_reached(events_in(folder), pause_after) else _failure(child.returncode, output, folder)
 
 
-def _is_epoch(event: dict[str, Any], epoch: int) -> bool:
+def _is_epoch(event: dict[str, Any], epoch: int | None) -> bool:
     return event["event"] == "epoch" and event["epoch"] == epoch
 
 

@@ -16,16 +16,23 @@ from deepspeech_tf.data.manifests.listing import read_listings
 from deepspeech_tf.data.manifests.split import with_auto_split
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.tools.tuning import summary, trial_options
-from deepspeech_tf.tools.tuning.ledger import Ledger, require_own_folder
 from deepspeech_tf.tools.tuning.space import Point, Space, check_with_base, read_space
-from deepspeech_tf.tools.tuning.trials import CACHE_NAME, Budget, Trials
+from deepspeech_tf.tools.tuning.trial_store import (
+    CACHE_NAME,
+    CLIPS,
+    DROPPED_LAYERS,
+    SEARCH_FILE,
+    TrialStore,
+    require_own_folder,
+)
+from deepspeech_tf.tools.tuning.trials import Budget, Trials
 
 _HYPERBAND_SWEEP = 17  # points
 _HYPERBAND_EPOCHS = 9
 
 
 def search(given: Mapping[str, Any], options: TuneOptions) -> str:
-    """`given` holds the options of `train` that the user set. Returns the account for them."""
+    """`given` holds the options of `train` that the user set. Returns the text to print."""
     config, space = Config.from_checked(given), read_space(options.search_space)
     if not (given.get("checkpoint_dir") or given.get("save_checkpoint_dir")):
         raise UserError("Name a new folder for the search and its trials with --checkpoint_dir.")
@@ -44,24 +51,33 @@ def search(given: Mapping[str, Any], options: TuneOptions) -> str:
             [each.name, [trial_options.plain({each.name: v})[each.name] for v in each.values], each.is_range, each.log]
             for each in space
         ],
-        "the clips": _clips_digest(base, space),
+        CLIPS: _clips_digest(base, space),
         "--algorithm": algorithm,
         "--objective": objective,
         **{f"--{name}": value for name, value in trial_options.deciding(base).items() if name != "best_by"},
     }
     require_own_folder(folder)
+    cache = folder / f"{CACHE_NAME}.sqlite"
+    cache_is_ours = not base.get("feature_cache") and ((folder / SEARCH_FILE).exists() or not cache.exists())
     with CheckpointStore(folder).locked():
-        ledger = Ledger.open(folder, identity)
-        run = _hyperband if algorithm == "hyperband" else _whole_runs
-        run(ledger, space, base, dataclasses.replace(options, algorithm=algorithm, objective=objective))
-        (folder / f"{CACHE_NAME}.sqlite").unlink(missing_ok=True)
-        table, best = summary.table(ledger, space, objective), ledger.best(objective)
+        store = TrialStore.open(folder, identity)
+        if store.identity.get(DROPPED_LAYERS) == 1:
+            base["drop_source_layers"] = 1
+        trials = Trials(store, space, base, objective)
+        wanted, seed = options.n_trials or SEARCH_TRIALS, config.training.random_seed
+        if algorithm == "hyperband":
+            _hyperband(trials, wanted, seed)
+        else:
+            _whole_runs(trials, algorithm, wanted, seed)
+        if cache_is_ours:
+            cache.unlink(missing_ok=True)
+        table, best = summary.table(store, space, objective), store.best(objective)
         if best is None:
             raise UserError(f"No trial got to its end. Put the causes right, and run the command again.\n{table}")
-        summary.write_best(ledger, space, base, best)
+        trials.best_file.write(best)
     if best.results[-1].wer >= 1 and objective != "loss":
         log.warning("Even the best trial gets no word right, so the ranking says little. Raise --epochs.")
-    return f"{table}\n\n{summary.conclusion(ledger, best, objective)}"
+    return f"{table}\n\n{summary.conclusion(best, store.folder_of(best), trials.best_file.path, objective)}"
 
 
 def _base(config: Config, given: Mapping[str, Any], space: Space, objective: str) -> dict[str, Any]:
@@ -97,7 +113,7 @@ def _clips_digest(base: Mapping[str, Any], space: Space) -> str:
     config, digest = Config.from_checked(base), hashlib.sha256()
     for train_files in choices:
         data = dataclasses.replace(config.data, train_files=train_files, test_files=(), metrics_files=())
-        for listing in read_listings(data, config.text.normalize_text):
+        for listing in read_listings(data, config.text):
             digest.update(ascii([sample.transcript for sample in listing.samples]).encode())
     return digest.hexdigest()[:16]
 
@@ -120,26 +136,23 @@ def _algorithm(options: TuneOptions, space: Space, config: Config) -> str:
             "Raise them, or use --algorithm random."
         )
     if _size(space) < _HYPERBAND_SWEEP:
-        log.warning(
-            "The space has only %d settings, and Hyperband needs %d. It is searched at random, with whole runs.",
-            *(_size(space), _HYPERBAND_SWEEP),
-        )
+        problem = f"The space has only {_size(space)} settings, and Hyperband needs {_HYPERBAND_SWEEP}."
+        log.warning("%s It is searched at random, with whole runs.", problem)
         return "random"
     return "hyperband"
 
 
-def _whole_runs(ledger: Ledger, space: Space, base: Mapping[str, Any], options: TuneOptions) -> None:
+def _whole_runs(trials: Trials, algorithm: str, wanted: int, seed: int) -> None:
     from deepspeech_tf.tools.tuning import algorithms
 
-    wanted, bayesian = options.n_trials or SEARCH_TRIALS, options.algorithm == "bayesian"
-    total = max(int(min(wanted, _size(space))), len(ledger.trials))
-    whole = ", which is every setting of the space" * (total == _size(space))
-    log.info("A %s search of %s%s, in %s.", options.algorithm, count(total, "trial"), whole, ledger.folder)
+    store, space, bayesian = trials.store, trials.space, algorithm == "bayesian"
+    total = max(int(min(wanted, _size(space))), len(store.trials))
+    whole = ", which is every setting of the space" if total == _size(space) else ""
+    log.info("A %s search of %s%s, in %s.", algorithm, count(total, "trial"), whole, store.folder)
     if bayesian and total <= algorithms.random_start(space) and not whole:
         log.warning("Its first %d trials are random, so raise --n_trials.", algorithms.random_start(space))
-    trials = Trials(ledger, space, base, options.objective, Budget(total, total))
-    seed = Config.from_checked(base).training.random_seed
-    history: list[tuple[Point, float | None]] = [(t.point, trials.measure(t.point, 1)) for t in ledger.trials]
+    trials.budget = Budget(total, total)
+    history: list[tuple[Point, float | None]] = [(t.point, trials.measure(t.point, 1)) for t in store.trials]
     while len(history) < total:
         if (point := algorithms.next_point(space, history, seed, bayesian)) is None:
             log.info("No untried setting could be found, so the search ends here.")
@@ -147,16 +160,13 @@ def _whole_runs(ledger: Ledger, space: Space, base: Mapping[str, Any], options: 
         history.append((point, trials.measure(point, 1)))
 
 
-def _hyperband(ledger: Ledger, space: Space, base: Mapping[str, Any], options: TuneOptions) -> None:
+def _hyperband(trials: Trials, wanted: int, seed: int) -> None:
     from deepspeech_tf.tools.tuning import algorithms
 
-    training = Config.from_checked(base).training
-    sweeps = max(1, round((options.n_trials or SEARCH_TRIALS) / _HYPERBAND_SWEEP))
-    points, runs, starts = algorithms.hyperband_size(space, sweeps, training.random_seed)
-    log.info(
-        "A Hyperband search of %s (it goes by sweeps of %d), for the cost of %.1f whole runs, in %s.",
-        *(count(points, "trial"), _HYPERBAND_SWEEP, runs, ledger.folder),
-    )
-    trials = Trials(ledger, space, base, options.objective, Budget(runs, starts))
-    for bracket in algorithms.hyperband(space, sweeps, training.random_seed, trials.measure):
+    sweeps = max(1, round(wanted / _HYPERBAND_SWEEP))
+    points, runs, starts = algorithms.hyperband_size(trials.space, sweeps, seed)
+    size = f"{count(points, 'trial')} (it goes by sweeps of {_HYPERBAND_SWEEP})"
+    log.info("A Hyperband search of %s, for the cost of %.1f whole runs, in %s.", size, runs, trials.store.folder)
+    trials.budget = Budget(runs, starts)
+    for bracket in algorithms.hyperband(trials.space, sweeps, seed, trials.measure):
         trials.retire(bracket)

@@ -92,7 +92,9 @@ def _place(path: str, node: yaml.Node) -> str:
 def _value(option: Option, node: yaml.Node, path: str) -> Any:
     place = f"{_place(path, node)} {option.name}"
     if node.tag.endswith(":null"):
-        raise UserError(f"{place} has an empty value. Write it out{', or [] for none' * (option.kind is tuple)}.")
+        raise UserError(
+            f"{place} has an empty value. Write it out{', or [] for none' if option.kind is tuple else ''}."
+        )
     raw = [item.value for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
     value = option.checked(raw, place)
     for named in (value if option.kind is tuple else [value]) if option.path else ():

@@ -27,7 +27,10 @@ _AFTER_TRAINING = {
     *("test_files", "limit_test", "reverse_test", "metrics_files", "load_evaluate"),
     *_DECODING,
 }
-_YARDSTICK = {"dev_files", "limit_dev", "reverse_dev", "auto_input_dataset", "normalize_text", "best_by"}
+_EVALUATION = {
+    *("dev_files", "limit_dev", "reverse_dev", "auto_input_dataset", "best_by"),
+    *("normalize_text", "keep_characters", "merge_characters"),
+}
 _HOUSEKEEPING = {
     *options_by_name([GeneralOptions, ClusterOptions]),
     *("feature_cache", "checkpoint_secs", "max_to_keep", "time_phases_every", "log_placement"),
@@ -41,7 +44,7 @@ def why_not_searchable(option: Option) -> str:
         return f"it has no effect, as {option.help}"
     if option.name in _DECODING:
         return "trials are decoded greedily. For lm_alpha and lm_beta, run tune with --scorer_path and no search space."
-    if option.name in _YARDSTICK:
+    if option.name in _EVALUATION:
         return "every trial must be judged alike. Give it as a flag."
     if option.name in _AFTER_TRAINING | _HOUSEKEEPING:
         return "it does not change what a trial learns. Give it as a flag."

@@ -11,12 +11,12 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import count, duration, log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.tools.tuning import process, summary, trial_options
-from deepspeech_tf.tools.tuning.ledger import Ledger, Result, Trial
 from deepspeech_tf.tools.tuning.process import Events
 from deepspeech_tf.tools.tuning.space import Point, Space, values_at
+from deepspeech_tf.tools.tuning.trial_store import CACHE_NAME, Result, Trial, TrialStore
 
-CACHE_NAME = "features"
-
+# In a trial's folder the name is ours, even where a release wrote the file and kept no record.
+_TRIAL_OPTIONS = files.Kind(is_unrecorded_ours=lambda path: True)
 # With no success yet, so many failures in a row for one cause end the search.
 _MOST_ALIKE = 3
 # Other values may cure these, so they get twice the patience.
@@ -30,16 +30,18 @@ class Budget(NamedTuple):
 
 
 class Trials:
-    def __init__(self, ledger: Ledger, space: Space, base: Mapping[str, Any], objective: str, budget: Budget) -> None:
-        self._ledger, self._space, self._base, self._objective, self._budget = ledger, space, base, objective, budget
-        self._entered_before = len(ledger.trials)
+    def __init__(self, store: TrialStore, space: Space, base: Mapping[str, Any], objective: str) -> None:
+        self.store, self.space, self._base, self._objective = store, space, base, objective
+        self.best_file = summary.BestFile(store, space, base)
+        self.budget = Budget(1, 1)  # the algorithm sets it, for estimates of the time left
+        self._entered_before = len(store.trials)
         self._causes: list[str] = []
         self._warned: set[str] = set()
         self._time_told = False
 
     def measure(self, point: Point, share: float) -> float | None:
-        """The point's score after this share of its run, or None if it failed. Trains only what the ledger lacks."""
-        trial = self._ledger.trial_at(point)
+        """The point's score after this share of its run, or None if it failed. Trains only what the store lacks."""
+        trial = self.store.trial_at(point)
         if not trial.failure and trial.share < share:
             self._advance(trial, share)
         result = next((result for result in trial.results if result.share >= share), None)
@@ -47,45 +49,43 @@ class Trials:
 
     def retire(self, points: Iterable[Point]) -> None:
         """These will be trained no further. Only the best of all keeps its checkpoints."""
-        for trial in map(self._ledger.trial_at, points):
+        for trial in map(self.store.trial_at, points):
             if trial.share < 1:
-                self._ledger.delete_checkpoints(trial)
+                self.store.delete_checkpoints(trial)
 
     def _advance(self, trial: Trial, share: float) -> None:
-        ledger, started = self._ledger, time.monotonic()
-        values = values_at(self._space, trial.point)
+        store, started = self.store, time.monotonic()
+        values = values_at(self.space, trial.point)
         options = {**self._base, **values}
         refusal = trial_options.fault(options)
-        log.info("Trial %d%s: %s", trial.number, " goes on" * bool(trial.results), summary.describe(values))
+        log.info("Trial %d%s: %s", trial.number, " goes on" if trial.results else "", summary.describe(values))
         trial.failure = refusal or self._train(trial, options, share)
         # The clock misses what was trained before an interruption.
         trial.seconds = max([trial.seconds + time.monotonic() - started, *(each.seconds for each in trial.results)])
-        ledger.save()
-        best = ledger.best(self._objective)
+        store.save()
+        best = store.best(self._objective)
         if best is trial:
-            summary.write_best(ledger, self._space, self._base, trial)
-        for other in ledger.trials:
+            self.best_file.write(trial)
+        for other in store.trials:
             if other is not best and (other.failure or other.share == 1):
-                ledger.delete_checkpoints(other)
+                store.delete_checkpoints(other)
         if trial.failure:
-            where = "" if refusal else f" Its log is {ledger.folder_of(trial) / process.LOG_FILE}."
+            where = "" if refusal else f" Its log is {store.folder_of(trial) / process.LOG_FILE}."
             log.warning("Trial %d failed. %s%s", trial.number, trial.failure, where)
             if not refusal:
                 self._stop_if_hopeless(trial)
         else:
             result = trial.results[-1]
-            log.info(
-                "Trial %d: dev WER %.2f%%, CER %.2f%%, loss %.3f after %s%s.%s",
-                *(trial.number, 100 * result.wer, 100 * result.cer, result.loss, count(result.epochs, "epoch")),
-                *(" (best)" * (best is trial), self._time_left()),
-            )
+            figures = f"dev WER {result.wer:.2%}, CER {result.cer:.2%}, loss {result.loss:.3f}"
+            epochs = count(result.epochs, "epoch") + (" (best)" if best is trial else "")
+            log.info("Trial %d: %s after %s.%s", trial.number, figures, epochs, self._time_left())
 
     def _train(self, trial: Trial, options: Mapping[str, Any], share: float) -> str:
         """Adds the trial's result, or returns why there is none."""
-        folder, epochs = self._ledger.folder_of(trial), Config.from_checked(options).training.epochs
+        folder, epochs = self.store.folder_of(trial), Config.from_checked(options).training.epochs
         pause_after = math.ceil(round(share * epochs, 6)) if share < 1 else None
-        own = trial_options.for_trial(options, folder, self._ledger.folder / CACHE_NAME)
-        files.write_text(folder / process.OPTIONS_FILE, trial_options.to_yaml(own))
+        own = trial_options.for_trial(options, folder, self.store.folder / CACHE_NAME)
+        files.write_text(folder / process.OPTIONS_FILE, trial_options.to_yaml(own), _TRIAL_OPTIONS)
 
         def watch(events: Events, output: str) -> None:
             self._pass_on_warnings(trial, output)
@@ -108,7 +108,7 @@ class Trials:
         for warning in re.findall("^Warning: (.*)\n", output, re.MULTILINE):
             if _gist(warning) not in self._warned:
                 self._warned.add(_gist(warning))
-                path = self._ledger.folder_of(trial) / process.LOG_FILE
+                path = self.store.folder_of(trial) / process.LOG_FILE
                 log.warning("%s (From %s.)", warning, path)
 
     def _tell_time(self, events: Events, epochs: int, asked: int) -> None:
@@ -116,18 +116,17 @@ class Trials:
         if not self._time_told and len(done) >= min(2, asked):  # the first also fills the cache
             self._time_told = True
             epoch_s, (runs, starts) = _seconds(done[-1]), self._left()
-            log.info(
-                "An epoch takes %s. At that pace the search trains for %s more, besides starting up %s.",
-                *(duration(epoch_s), duration(max(0, epoch_s * (runs * epochs - len(done)))), count(starts, "time")),
-            )
+            left_s = max(0, epoch_s * (runs * epochs - len(done)))
+            pace = f"An epoch takes {duration(epoch_s)}. At that pace the search trains for {duration(left_s)} more"
+            log.info("%s, besides starting up %s.", pace, count(starts, "time"))
 
     def _left(self) -> Budget:
-        trials, (runs, starts) = self._ledger.trials, self._budget
+        trials, (runs, starts) = self.store.trials, self.budget
         runs -= sum(max(t.share, runs / starts) if t.failure else t.share for t in trials)
         return Budget(max(0, runs), max(0, starts - sum(len(t.results) + bool(t.failure) for t in trials)))
 
     def _time_left(self) -> str:
-        timed, left = [t for t in self._ledger.trials if t.results and not t.failure], self._left()
+        timed, left = [t for t in self.store.trials if t.results and not t.failure], self._left()
         training_s = sum(t.results[-1].seconds for t in timed)
         run_s = training_s / sum(t.share for t in timed)
         start_s = max(0, sum(t.seconds for t in timed) - training_s) / sum(len(t.results) for t in timed)
@@ -135,7 +134,7 @@ class Trials:
 
     def _stop_if_hopeless(self, trial: Trial) -> None:
         # Trials that are being tried again do not count, so that running the command again always gets further.
-        if trial.number <= self._entered_before or any(other.results for other in self._ledger.trials):
+        if trial.number <= self._entered_before or any(other.results for other in self.store.trials):
             return
         self._causes.append(_gist(trial.failure))
         most = _MOST_ALIKE * (2 if _CURABLE.search(trial.failure) else 1)
@@ -152,7 +151,7 @@ def _seconds(epoch: Mapping[str, Any]) -> float:
 
 def _gist(message: str) -> str:
     """Its first sentence, without the numbers that differ from trial to trial."""
-    return re.sub(r"\d[\d.,e+-]*", "0", message.partition("\n")[0].partition(". ")[0])
+    return re.sub(r"\d[\d.,e+-]*", "0", summary.first_sentence(message))
 
 
 def result_of(events: Events, share: float, last_epoch: int | None, objective: str) -> Result | None:

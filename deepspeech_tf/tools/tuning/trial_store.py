@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,10 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.tools.tuning.space import Point
 
 FORMAT_VERSION = 1
-LEDGER_FILE = "search.json"
+SEARCH_FILE = "search.json"
+CACHE_NAME = "features"
+DROPPED_LAYERS = "--drop_source_layers"
+CLIPS = "the clips"  # the key, in a search's identity, of a digest of its transcripts
 
 
 @dataclass(frozen=True)
@@ -50,33 +53,53 @@ class Trial:
 
 
 @dataclass
-class Ledger:
+class TrialStore:
     folder: Path
     identity: Mapping[str, Any]  # all that must stay the same for trials to be comparable, by its name in messages
     trials: list[Trial] = field(default_factory=list)
 
     @classmethod
-    def open(cls, folder: Path, identity: Mapping[str, Any]) -> "Ledger":
+    def open(cls, folder: Path, identity: Mapping[str, Any]) -> "TrialStore":
         """Begin a search, or take up the one that is in the folder."""
-        ledger = cls(folder, json.loads(json.dumps(identity)))
-        if (folder / LEDGER_FILE).exists():
-            ledger._resume(_read(folder))
-        ledger.save()
-        return ledger
+        store = cls(folder, json.loads(json.dumps(identity)))
+        if (folder / SEARCH_FILE).exists():
+            store._resume(store._read())
+        store.save()
+        return store
 
-    def _resume(self, stored: "Ledger") -> None:
+    def _read(self) -> "TrialStore":
+        path = self.folder / SEARCH_FILE
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format_version"] != FORMAT_VERSION:
+                raise UserError(f"{path} was written by a newer deepspeech-tf. Upgrade to read it.")
+            identity = dict(record["identity"])
+            trials = [Trial(**{**t, "results": [Result(**each) for each in t["results"]]}) for t in record["trials"]]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Restore it from a copy, or use a new --checkpoint_dir.") from None
+        if identity.get("--normalize_text") and not record.get("clips_as_written"):
+            # That digest is of the text as an earlier release normalised it, which cannot be computed again.
+            identity[CLIPS] = self.identity[CLIPS]
+        return TrialStore(self.folder, identity, trials)
+
+    def _resume(self, stored: "TrialStore") -> None:
+        if (stored.identity.get(DROPPED_LAYERS), self.identity.get(DROPPED_LAYERS)) == (1, "auto"):
+            # The finetune recipe once said 1. A search that began so goes on so.
+            self.identity = {**self.identity, DROPPED_LAYERS: 1}
         names = {**stored.identity, **self.identity}
         changed = [name for name in names if stored.identity.get(name) != self.identity.get(name)]
         if all(trial.failure and not trial.results for trial in stored.trials):
-            # Nothing can be lost, and whatever made them fail may have been put right.
-            for trial in stored.trials:
-                shutil.rmtree(self.folder_of(trial), ignore_errors=True)
+            # Whatever made them fail may have been put right. Their logs are set aside.
+            if folders := [folder for folder in map(self.folder_of, stored.trials) if folder.exists()]:
+                aside = Path(tempfile.mkdtemp(prefix="failed-", dir=self.folder))
+                for folder in folders:
+                    folder.rename(aside / folder.name)
             self.trials = [] if changed else [Trial(trial.number, trial.point) for trial in stored.trials]
             log.info("No trial in %s has succeeded, so the search starts again.", self.folder)
         elif changed:
             raise UserError(
                 f"{self.folder} holds a search that differs in {', '.join(changed)}, so its trials would not be "
-                f"comparable. Go back to what {self.folder / LEDGER_FILE} records, or use a new --checkpoint_dir."
+                f"comparable. Go back to what {self.folder / SEARCH_FILE} records, or use a new --checkpoint_dir."
             )
         else:
             self.trials = stored.trials
@@ -84,8 +107,9 @@ class Ledger:
 
     def save(self) -> None:
         trials = list(map(dataclasses.asdict, self.trials))
-        record = {"format_version": FORMAT_VERSION, "identity": self.identity, "trials": trials}
-        files.write_text(self.folder / LEDGER_FILE, json.dumps(record, indent=1) + "\n")
+        record = {"format_version": FORMAT_VERSION, "identity": self.identity, "clips_as_written": True}
+        with files.overwrite(self.folder / SEARCH_FILE) as file:  # `open` has accepted what was there
+            file.write(json.dumps({**record, "trials": trials}, indent=1).encode() + b"\n")
 
     def trial_at(self, point: Point) -> Trial:
         """The trial of this point, which is entered if it is new."""
@@ -111,27 +135,16 @@ class Ledger:
 
     def delete_checkpoints(self, trial: Trial) -> None:
         """Its log and curves stay."""
-        folder = self.folder_of(trial)
-        for path in (*CheckpointStore(folder).paths(), *folder.glob("*.npz")):
+        checkpoints = CheckpointStore(self.folder_of(trial))
+        checkpoints.keep_candidates(())
+        for path in checkpoints.paths():
             path.unlink(missing_ok=True)
 
 
 def require_own_folder(folder: Path) -> None:
     """A search deletes checkpoints, so it must not share a folder with a run."""
-    if not (folder / LEDGER_FILE).exists() and (sources.holds_model(folder) or any(folder.glob("trial-*"))):
+    if not (folder / SEARCH_FILE).exists() and (sources.holds_model(folder) or any(folder.glob("trial-*"))):
         raise UserError(
-            f"{folder} holds a model or trials, but no {LEDGER_FILE}. A search needs a folder of its own: "
+            f"{folder} holds a model or trials, but no {SEARCH_FILE}. A search needs a folder of its own: "
             "pass a new --checkpoint_dir. To start each trial from a model, add it as --load_checkpoint_dir."
         )
-
-
-def _read(folder: Path) -> Ledger:
-    path = folder / LEDGER_FILE
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] != FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer deepspeech-tf. Upgrade to read it.")
-        trials = [Trial(**{**t, "results": [Result(**result) for result in t["results"]]}) for t in record["trials"]]
-        return Ledger(folder, dict(record["identity"]), trials)
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Restore it from a copy, or use a new --checkpoint_dir.") from None
