@@ -72,8 +72,10 @@ def test_test_output_file_equals_deepspeechs(cli, tmp_path, monkeypatch):
     )
     assert "Test on en_unseen.csv - WER: 0.285714, CER: 0.208333, loss: 28.33" in result.out
     golden = json.loads((ORIGINAL / "golden" / "plain_test_output.json").read_text())
-    ours = [{key: clip[key] for key in golden[0]} for clip in json.loads((tmp_path / "o.json").read_text())]
-    assert ours == [pytest.approx(clip, abs=1e-3) for clip in golden]
+    ours = {clip["wav_filename"]: clip for clip in json.loads((tmp_path / "o.json").read_text())}
+    assert len(ours) == len(golden)
+    for clip in golden:
+        assert {key: ours[clip["wav_filename"]][key] for key in clip} == pytest.approx(clip, abs=1e-3)
 
 
 def test_transcribe_prints_one_line_a_file_even_for_a_bad_one(folder, samples, cli):
