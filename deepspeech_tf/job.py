@@ -27,27 +27,27 @@ from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
 from deepspeech_tf.models.build import build_model, load_weights
 from deepspeech_tf.tools.report.page import write_own_report
-from deepspeech_tf.training import account, data_history, origin
-from deepspeech_tf.training.crew import Crew
-from deepspeech_tf.training.loop import Trainer
+from deepspeech_tf.training import data_history, resume, run_log
+from deepspeech_tf.training.engine import Engine
+from deepspeech_tf.training.monitor import summary_folder
 from deepspeech_tf.training.setup import Setup, usable_clips
-from deepspeech_tf.training.summaries import summary_folder
+from deepspeech_tf.training.trainer import Trainer
 
 Show = Callable[[str], None]
 
 
-def run(config: Config, listings: Sequence[Listing], show: Show, crew: Crew | None = None) -> list[Evaluation]:
+def run(config: Config, listings: Sequence[Listing], show: Show, engine: Engine | None = None) -> list[Evaluation]:
     """Takes what `preflight.check` returns. Results are handed to `show` as they come."""
-    if config.cluster.wanted and config.data.train_files and crew is None:
+    if config.cluster.wanted and config.data.train_files and engine is None:
         raise UserError(
             "--strategy and --local_workers work only in the `train` command, since a failing worker must be able "
             "to end the process. Run that command, or leave them out."
         )
-    crew = crew or Crew()
-    devices = crew.start(config)
+    engine = engine or Engine()
+    devices = engine.start(config.devices)
     with out_of_memory_explained():
         if config.data.train_files:
-            evaluations = _train(config, listings, crew, show)
+            evaluations = _train(config, listings, engine, show)
         else:
             evaluations = _use_checkpoint(config, listings, devices, show)
     if devices.warning:
@@ -55,7 +55,7 @@ def run(config: Config, listings: Sequence[Listing], show: Show, crew: Crew | No
     return evaluations
 
 
-def _checked_for_later(config: Config, spec: ModelSpec) -> Decoder:
+def _check_export_and_scorer(config: Config, spec: ModelSpec) -> Decoder:
     """Whatever could go wrong with the scorer or the export must do so before training, not after."""
     check_export(config.export, spec, config.decoding.scorer_path)
     check_source_survives(config.export, config.load_dir)
@@ -68,7 +68,7 @@ def evaluator_for(
     pipeline = Pipeline(spec, config.data)
     if config.devices.memory_limit_gb and not devices.on_gpu:
         log.warning("On a CPU, --memory_limit_gb limits only training.")
-    corpus, precision = usable_clips(config, listings, spec), devices.precision_for(spec.model)
+    corpus, precision = usable_clips(config.data, listings, spec), devices.precision_for(spec.model)
     if corpus.with_role("dev"):  # a scorer is being tuned
         corpus = leaks.leave_out(corpus, leaks.find(corpus, spec.trained_on))
     with devices.strategy.scope():
@@ -78,7 +78,7 @@ def evaluator_for(
 
 def _use_checkpoint(config: Config, listings: Sequence[Listing], devices: Runtime, show: Show) -> list[Evaluation]:
     spec, weights = sources.load_for_use(config)
-    decoder = _checked_for_later(config, spec)
+    decoder = _check_export_and_scorer(config, spec)
     evaluations = []
     if listings:
         evaluator, corpus = evaluator_for(config, listings, devices, spec, weights)
@@ -103,22 +103,22 @@ def _export_and_infer(
         show(model.transcribe(config.testing.one_shot_infer).text)
 
 
-def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) -> list[Evaluation]:
+def _train(config: Config, listings: Sequence[Listing], engine: Engine, show: Show) -> list[Evaluation]:
     store = CheckpointStore(config.save_dir)
     with store.locked():
-        decoder, finishes = _begin(config, listings, crew, store)
-        _fit(crew, store)
-        setup, evaluations = crew.setup, []
+        decoder, finishes = _begin(config, listings, engine, store)
+        Trainer(engine, store).run()
+        setup, evaluations = engine.setup, []
         tests = setup.corpus.with_role("test")
-        with crew.by_itself() as devices:
+        with engine.alone() as devices:
             if tests or config.export.export_dir or config.testing.one_shot_infer:
                 # Always from the save folder, so that it is the model just trained and never the source.
                 trained = store.open(config.checkpoints.load_evaluate).model
                 log.info("Loaded %s.", trained.description)
-                load_weights(setup.model, trained.weights)
-                evaluations = crew.evaluator.test(tests, setup.spec.trained_on, config.testing, decoder, show)
+                load_weights(setup.network, trained.weights)
+                evaluations = engine.evaluator.test(tests, setup.spec.trained_on, config.testing, decoder, show)
                 for evaluation in evaluations:
-                    account.record_test(store.folder, evaluation, trained.description, decoder)
+                    run_log.record_test(store.folder, evaluation, trained.description, decoder)
                 _export_and_infer(config, setup.spec, trained.weights, decoder, devices, show)
             report = write_own_report(store.folder)
         log.info("The run's report is %s.", report)
@@ -127,39 +127,40 @@ def _train(config: Config, listings: Sequence[Listing], crew: Crew, show: Show) 
     return evaluations
 
 
-def _begin(config: Config, listings: Sequence[Listing], crew: Crew, store: CheckpointStore) -> tuple[Decoder, bool]:
+def _begin(config: Config, listings: Sequence[Listing], engine: Engine, store: CheckpointStore) -> tuple[Decoder, bool]:
     """Check everything, and only then change the folder. The loaded weights are freed on return.
 
-    The flag is false for --epochs 0 on an interrupted run, which its own command must still be able to finish.
+    Returns the decoder, and whether this command may mark the run as finished. With --epochs 0 it must leave an
+    interrupted run for that run's own command to finish.
     """
-    start = origin.decide(config, listings)
-    decoder = _checked_for_later(config, start.spec)
-    setup = crew.prepare(config, listings, start, store.folder)
-    _settle_data(crew, store)
+    initial = resume.initial_state(config, listings)
+    decoder = _check_export_and_scorer(config, initial.spec)
+    setup = engine.prepare(config, listings, initial, store.folder)
+    _check_data_history(engine, store)
     spec, progress = setup.spec, setup.progress
-    if progress.epoch < progress.run_start_epoch + setup.config.training.epochs and not progress.stopped_early:
-        crew.rehearse()
-    if not start.resumed:
+    if setup.epochs_remain:
+        engine.fit_batches()
+    if not initial.resumed:
         store.clear_for_new_run()
     runlog.rewind(store.folder, progress.epoch, progress.step, progress.averaged_at)
-    trains = bool(config.training.epochs or not start.resumed)
+    trains = bool(config.training.epochs or not initial.resumed)
     if trains:
         runlog.write_config(store.folder, _resolved(setup).to_yaml())
     sources.write_alphabet_beside(store.folder, spec.alphabet)
-    curves = console.command_line("tensorboard", "--logdir", summary_folder(config))
+    curves = console.command_line("tensorboard", "--logdir", summary_folder(config.training.summary_dir, store.folder))
     log.info("Saving in %s. For curves: %s", store.folder, curves)
-    return decoder, trains or start.was_finished
+    return decoder, trains or initial.was_finished
 
 
-def _settle_data(crew: Crew, store: CheckpointStore) -> None:
+def _check_data_history(engine: Engine, store: CheckpointStore) -> None:
     """Refuse other data, add the training clips to the model's history, and keep them out of dev and test."""
-    setup = crew.setup
+    setup = engine.setup
     if setup.config.training.epochs:
-        before, after = setup.spec.trained_on, setup.spec.trained_on.extended(setup.clips)
-        if setup.progress.step and not setup.progress.plan.startswith(setup.clips.fingerprint()):
+        before, after = setup.spec.trained_on, setup.spec.trained_on.extended(setup.train_clips)
+        if setup.progress.step and not setup.progress.plan.startswith(setup.train_clips.fingerprint()):
             data_history.require_same_data(store, before, after)
         setup.spec = dataclasses.replace(setup.spec, trained_on=after)
-    crew.leave_out(leaks.find(setup.corpus, setup.spec.trained_on))
+    engine.leave_out(leaks.find(setup.corpus, setup.spec.trained_on))
 
 
 def _resolved(setup: Setup) -> Config:
@@ -171,10 +172,3 @@ def _resolved(setup: Setup) -> Config:
         optimizer=dataclasses.replace(config.optimizer, learning_rate=rate, force_initialize_learning_rate=False),
         saving=dataclasses.replace(config.saving, load_train="auto"),
     )
-
-
-def _fit(crew: Crew, store: CheckpointStore) -> None:
-    trainer = Trainer(crew, store)
-    account.record_start(store.folder, crew, trainer)
-    reason = trainer.run()
-    account.record_stop(store.folder, crew, trainer.meter, reason)

@@ -8,7 +8,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.data.pipeline import Batch
 from deepspeech_tf.models.build import build_model, named_weights
-from deepspeech_tf.training.step import Share, TrainStep
+from deepspeech_tf.training.step import ReplicaBatch, TrainStep
 
 # It takes the same 26 numbers a frame as DeepSpeech does.
 QUARTZNET = {"model": "quartznet", "blocks": 1, "sub_blocks": 1, "channels": 8, "kernel_size": 3, "n_mels": 26}
@@ -19,7 +19,7 @@ def make_step(frozen=(), **options):
     spec, strategy = ModelSpec(config.model, config.features, ENGLISH), tf.distribute.OneDeviceStrategy("/CPU:0")
     with strategy.scope():
         model = build_model(spec, dropout=config.dropout, precision=config.devices.precision or "float32")
-    return TrainStep(model, spec, strategy, config, frozen)
+    return TrainStep(model, spec, strategy, config.optimizer, config.training.random_seed, frozen)
 
 
 def make_batch(lengths, frames=None, seed=0):
@@ -34,12 +34,12 @@ def rows(batch, start, stop):
     return Batch(*(part[start:stop] for part in batch))
 
 
-def passes(*batches):
-    return [[Share(batch)] for batch in batches]
+def micro_batches(*batches):
+    return [[ReplicaBatch(batch)] for batch in batches]
 
 
 def snapshot(step):
-    return {name: value.numpy() for name, value in {**named_weights(step.model), **step.state}.items()}
+    return {name: value.numpy() for name, value in {**named_weights(step.network), **step.state}.items()}
 
 
 def changed(step, before):

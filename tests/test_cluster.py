@@ -6,7 +6,6 @@ import dataclasses
 import json
 import os
 import socket
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 from clusters import tf_config
 from deepspeech_tf import api
+from deepspeech_tf.backend import tf
 from deepspeech_tf.cli.train import COMMAND
 from deepspeech_tf.config.cluster import ClusterOptions
 from deepspeech_tf.config.devices import DeviceOptions
@@ -23,11 +23,11 @@ from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
-from deepspeech_tf.training.distributed import agreement, launch, shares, supervisor, topology, wire
-from deepspeech_tf.training.gauges import Work
-from deepspeech_tf.training.roster import Roster
+from deepspeech_tf.training.distributed import agreement, launch, parameter_server, rendezvous, supervisor, topology
+from deepspeech_tf.training.metrics import ReplicaStats, ReplicaTotals
 from helpers import DATA
 from simulated_machine import Card, machine  # noqa: F401
+from steps import make_step
 
 SLURM = {
     "SLURM_JOB_ID": "601",
@@ -144,30 +144,29 @@ def test_local_workers_are_given_the_options_that_were_typed():
         "--noearly_stop",
     ]
     options = COMMAND.parse([*typed, "--augment", "volume[p=0.1,dbfs=-20]", "--augment", "reverb", "--gpus", ""]).given
-    del options["config"]
     assert COMMAND.parse(supervisor.as_flags(options)).given == options
 
 
 def test_local_workers_share_the_cards(machine):
     machine.cards(*[Card()] * 4)
-    assert shares.cards_for(DeviceOptions(), 2) == ["0,1", "2,3"]
+    assert supervisor.split_gpus(DeviceOptions(), 2) == ["0,1", "2,3"]
     machine.env(CUDA_VISIBLE_DEVICES="4,5,6,7")
-    assert shares.cards_for(DeviceOptions(gpus="3,1"), 2) == ["5", "7"]
-    assert shares.cards_for(DeviceOptions(device="cpu"), 3) == []
+    assert supervisor.split_gpus(DeviceOptions(gpus="3,1"), 2) == ["5", "7"]
+    assert supervisor.split_gpus(DeviceOptions(device="cpu"), 3) == []
     with pytest.raises(UserError, match="4 GPUs cannot be shared equally"):
-        shares.cards_for(DeviceOptions(), 3)
+        supervisor.split_gpus(DeviceOptions(), 3)
 
 
 def test_local_workers_get_whole_physical_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(shares, "_first_sibling", lambda core: core % 4)
-    assert shares.cores_for(2) == [[0, 4, 1, 5], [2, 6, 3, 7]]
+    monkeypatch.setattr(supervisor, "_first_sibling", lambda core: core % 4)
+    assert supervisor.split_cores(2) == [[0, 4, 1, 5], [2, 6, 3, 7]]
 
 
 def test_a_worker_with_other_clips_is_named():
     def corpus(folder, text):
         samples = [Sample(f"{folder}/a.wav", text, "train.csv", 2)]
-        return agreement.of_corpus(Corpus([ClipSet("train", folder, samples, np.array([50]), np.array([1.0]))]))
+        return agreement.corpus_facts(Corpus([ClipSet("train", folder, samples, np.array([50]), np.array([1.0]))]))
 
     tasks = found(**SLURM).tasks
     facts = {tasks[0]: corpus("/data", "yes"), tasks[1]: corpus("/scratch", "yes")}
@@ -177,44 +176,37 @@ def test_a_worker_with_other_clips_is_named():
 
 
 @pytest.mark.parametrize("sent", [b"[1]\n", b"\x80\x04K\x01.\n", b"x" * 200])
-def test_the_wire_takes_only_whole_bounded_json_objects(monkeypatch, sent):
-    monkeypatch.setattr(wire, "LONGEST_LINE_BYTES", 100)
+def test_a_connection_takes_only_whole_bounded_json_objects(monkeypatch, sent):
+    monkeypatch.setattr(rendezvous, "MAX_MESSAGE_BYTES", 100)
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as sender,
-        contextlib.closing(wire.Wire(server.accept()[0])) as receiver,
+        contextlib.closing(rendezvous.Connection(server.accept()[0])) as receiver,
     ):
         sender.sendall(b'{"a": 1}\n{"b"')
-        assert receiver.read() == [{"a": 1}]
+        assert receiver.receive() == {"a": 1}
         sender.sendall(b": 2}\n")
-        assert receiver.read() == [{"b": 2}]
+        assert receiver.receive() == {"b": 2}
         sender.sendall(sent)
-        with pytest.raises(wire.Garbled):
-            receiver.read()
+        with pytest.raises(ValueError):
+            receiver.receive()
 
 
 def test_a_server_that_lacks_the_output_layer_keeps_the_same_state_for_its_weights():
-    from deepspeech_tf.backend import tf
-    from deepspeech_tf.training.distributed.servers import _Shard
-    from deepspeech_tf.training.optimizers import build_optimizer
-
-    weights = {name: tf.Variable(tf.ones([2, 2])) for name in ("hidden/kernel", "output/kernel")}
-    whole = build_optimizer(weights, Config.of(optimizer="muon").optimizer)
-    step, strategy = SimpleNamespace(optimizer=whole, averages={}), tf.distribute.get_strategy()
-    shards = [_Shard(strategy, {name: weight}, step, "float32") for name, weight in weights.items()]
-    assert {name for shard in shards for name in shard.state} == {*weights, *whole.state}
+    step = make_step(optimizer="muon")
+    shards = [
+        parameter_server.Shard(tf.distribute.get_strategy(), {name: w}, step, "float32")
+        for name, w in step.weights.items()
+    ]
+    assert {name for shard in shards for name in shard.state} == {*step.weights, *step.state}
 
 
 def test_a_model_too_large_for_its_servers_is_told_how_many_it_needs(monkeypatch):
-    from deepspeech_tf.backend import tf
-    from deepspeech_tf.training.distributed import servers
-    from deepspeech_tf.training.optimizers import build_optimizer
-
-    weights = {"output/kernel": tf.Variable(tf.ones([10, 10]))}  # with Adam's two moments, just over 1,200 bytes
-    step = SimpleNamespace(optimizer=build_optimizer(weights, Config.of().optimizer), averages={})
-    monkeypatch.setattr(servers, "_MOST_BYTES", 500)
+    step = make_step()
+    weight_bytes = 4 * sum(weight.shape.num_elements() for weight in step.weights.values())
+    monkeypatch.setattr(parameter_server, "_MAX_SHARD_BYTES", 1.1 * weight_bytes)  # Adam keeps two more of each
     with pytest.raises(UserError, match="Use --parameter_servers 3, or --strategy multi_worker"):
-        servers.Servers(tf.distribute.get_strategy(), weights, step, "float32")
+        parameter_server.Servers(tf.distribute.get_strategy(), step, "float32")
 
 
 def busy(share):
@@ -234,8 +226,8 @@ def busy(share):
     ],
 )
 def test_only_the_device_that_is_unlike_the_others_is_named(change, words):
-    work = [Work(f"GPU {index}", 10, 80, 1.0, 0.0, 2**30, busy(0.9)) for index in range(3)]
-    roster = Roster()
-    roster.add([*work[:2], dataclasses.replace(work[2], **change)], 2.0)
-    assert [(name, said[: len(words)]) for name, said in roster.outliers()] == [("GPU 2", words)] * bool(words)
-    assert roster.table().splitlines()[1].split()[2:] == ["100", "ms", "0%", "40.0", "1.00", "GiB", "90%"]
+    stats = [ReplicaStats(f"GPU {index}", 10, 80, 1.0, 0.0, 2**30, busy(0.9)) for index in range(3)]
+    totals = ReplicaTotals()
+    totals.add([*stats[:2], dataclasses.replace(stats[2], **change)], 2.0)
+    assert [(name, said[: len(words)]) for name, said in totals.outliers()] == [("GPU 2", words)] * bool(words)
+    assert totals.table().splitlines()[1].split()[2:] == ["100", "ms", "0%", "40.0", "1.00", "GiB", "90%"]

@@ -25,10 +25,10 @@ SLOW_READER = """
 import os, sys, time
 from deepspeech_tf.backend import tf
 from deepspeech_tf.cli.main import main
-from deepspeech_tf.training.distributed.steps import HalvedStep
+from deepspeech_tf.training.step import TrainStep
 from deepspeech_tf.data.pipeline import Pipeline
 
-load, local_sums = Pipeline.load, HalvedStep.local_sums
+load, accumulate = Pipeline.load, TrainStep.accumulate
 
 def noted(self, clips, indices, draws):
     if draws:
@@ -37,12 +37,12 @@ def noted(self, clips, indices, draws):
             notes.write("".join(f"{draws.epoch}:{index} " for index in indices))
     return load(self, clips, indices, draws)
 
-def cramped(self, passes, step):
-    if float(os.environ["DELAY"]) and len(passes[0][0].batch.lengths) > 1:
+def cramped(self, micro_batches, step):
+    if float(os.environ["DELAY"]) and len(micro_batches[0][0].batch.lengths) > 1:
         raise tf.errors.ResourceExhaustedError(None, None, "OOM")
-    return local_sums(self, passes, step)
+    return accumulate(self, micro_batches, step)
 
-Pipeline.load, HalvedStep.local_sums = noted, cramped
+Pipeline.load, TrainStep.accumulate = noted, cramped
 sys.exit(main(["train", *sys.argv[1:]]))
 """
 
@@ -137,7 +137,7 @@ def test_local_workers_keep_to_loopback_name_a_frozen_one_and_resume(cli, start,
     ]
 
 
-def test_parameter_server_deals_each_clip_out_once_and_counts_every_step(cli, start, data, tmp_path):
+def test_parameter_server_uses_each_clip_once_and_counts_every_step(cli, start, data, tmp_path):
     first, second, third, fourth = addresses(4)
     cluster = {"chief": [first], "ps": [second], "worker": [third, fourth]}
     flags = (

@@ -134,16 +134,16 @@ def test_writing_goes_through_a_link_and_to_a_redirected_stream(tmp_path):
 
 
 def test_interrupted_run_outlasts_an_export_and_its_saved_options_resume_it(cli, flags, tmp_path, monkeypatch):
-    from deepspeech_tf.training.loop import Trainer
+    from deepspeech_tf.training.trainer import Trainer
 
-    run, finish = tmp_path / "run", Trainer._finish_epoch
+    run, finish = tmp_path / "run", Trainer._end_epoch
 
     def stop(*arguments):
         finish(*arguments)
         raise UserError("Stopped.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_finish_epoch", stop)
+        patch.setattr(Trainer, "_end_epoch", stop)
         assert cli(*flags, "--optimizer", "adamw", "--load_train", "init", "--checkpoint_dir", run).code == 2
     assert cli(*flags, "--epochs", 0, "--checkpoint_dir", run).code == 0
     assert "--optimizer, which this command lacks" in cli(*flags, "--checkpoint_dir", run).err

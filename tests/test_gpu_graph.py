@@ -7,6 +7,7 @@ import pytest
 from tensorflow.python.framework import kernels
 
 from deepspeech_tf.backend import tf
+from deepspeech_tf.training.metrics import GpuTimer
 from steps import make_step
 
 SMALL_DS2 = {"model": "deepspeech2", "n_hidden": 16, "rnn_layers": 2, "conv_channels": 8}
@@ -43,8 +44,9 @@ def traced(model):
     gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
     with mock.patch.object(tf.config, "list_logical_devices", lambda kind=None: [gpu]):
         step = make_step(dropout_rate=0.1, **MODELS[model][0])
-        step.times_replicas = True  # as it does on several cards
-        return list(ordinary_operations(step.function.get_concrete_function().graph))
+        step.timer = GpuTimer(1)  # as it has on several cards
+        graphs = [each.get_concrete_function().graph for each in (step.gradient_graph, step.update_graph)]
+        return [operation for graph in graphs for operation in ordinary_operations(graph)]
 
 
 def test_every_recurrent_layer_and_the_loss_are_on_cudnn(model):

@@ -8,17 +8,16 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.archive import read_checkpoint
 from deepspeech_tf.config.training import OptimizerOptions, TrainingOptions
 from deepspeech_tf.inference.scoring import Evaluation
-from deepspeech_tf.training.optimizers import build_optimizer
+from deepspeech_tf.training.optimizers import build_optimizer, rate_at
 from deepspeech_tf.training.progress import Progress
-from deepspeech_tf.training.schedule import rate_at
-from steps import make_batch, make_step, passes
+from steps import make_batch, make_step, micro_batches
 
 START, *GRADIENTS = np.random.default_rng(0).normal(size=(5, 3, 4)).astype(np.float32)
 
 
 def after_updates(**options):
     weight = tf.Variable(START)
-    optimizer = build_optimizer({"layer/kernel": weight}, OptimizerOptions(**options))
+    optimizer = build_optimizer({"layer/kernel": weight}, OptimizerOptions(**options), "layer")
     for gradient in GRADIENTS:
         optimizer.apply([tf.constant(gradient)], tf.constant(0.1), tf.constant(True))
     return weight.numpy()
@@ -49,7 +48,7 @@ def test_muon_moves_a_hidden_kernel_by_the_quintic_of_its_singular_values_and_th
     start, *gradients = np.random.default_rng(1).normal(size=(5, *shape)).astype(np.float32)
     hidden, output = tf.Variable(start), tf.Variable(START)
     options = OptimizerOptions(optimizer="muon", weight_decay=0.3)
-    optimizer = build_optimizer({"hidden/kernel": hidden, "output/kernel": output}, options)
+    optimizer = build_optimizer({"hidden/kernel": hidden, "output/kernel": output}, options, "output")
     w, m = start, 0
     for g, other in zip(gradients, GRADIENTS, strict=True):
         optimizer.apply([tf.constant(g), tf.constant(other)], tf.constant(0.1), tf.constant(True))
@@ -66,9 +65,9 @@ def test_muon_moves_a_hidden_kernel_by_the_quintic_of_its_singular_values_and_th
 @pytest.mark.parametrize("limit", [0, 0.5])
 def test_optimiser_gets_the_clipped_mean_gradient(limit):
     step, batch = make_step(gradient_clip_norm=limit), make_batch([12, 10])
-    mean = [each.numpy() / 2 for each in step.gradients(batch, step.train_pass(tf.constant(0, tf.int64)))[1]]
+    mean = [each.numpy() / 2 for each in step.accumulate(micro_batches(batch), 0)[1][0].gradients]
     expected = mean[-1] * (limit / np.sqrt(sum((each**2).sum() for each in mean)) if limit else 1)
-    step(passes(batch), 0, 0.01)
+    step(micro_batches(batch), 0, 0.01)
     np.testing.assert_allclose(step.state["layer_6/bias/m"], 0.1 * expected, rtol=1e-3)
 
 
@@ -105,8 +104,8 @@ def test_average_of_the_best_epochs_is_used_only_if_it_is_better(train, tmp_path
     real_init = Evaluation.__init__
     scripted = {}
 
-    def pooled_gets_a_scripted_loss(self, file, clips):
-        real_init(self, file, clips)
+    def pooled_gets_a_scripted_loss(self, file, *more, **named):
+        real_init(self, file, *more, **named)
         scripted[id(self)] = next(losses) if file == "dev" else 0.0
 
     monkeypatch.setattr(Evaluation, "__init__", pooled_gets_a_scripted_loss)

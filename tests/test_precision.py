@@ -5,8 +5,8 @@ import pytest
 
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.devices.precision import Hardware, choose_precision
-from deepspeech_tf.training import loss_scale
-from steps import QUARTZNET, changed, make_batch, make_step, passes, snapshot
+from deepspeech_tf.training import optimizers
+from steps import QUARTZNET, changed, make_batch, make_step, micro_batches, snapshot
 
 MIXED = DeviceOptions(automatic_mixed_precision=True)
 
@@ -38,7 +38,7 @@ def test_a_typed_precision_is_obeyed_with_a_warning_if_it_is_slow():
 @pytest.mark.parametrize("network", [{}, QUARTZNET])
 def test_update_is_near_float32s_and_loss_and_weights_stay_float32(network, precision):
     full, mixed, batch = make_step(**network), make_step(precision=precision, **network), make_batch([30, 25, 28])
-    expected, found = full(passes(batch), 0, 0.01), mixed(passes(batch), 0, 0.01)
+    expected, found = full(micro_batches(batch), 0, 0.01), mixed(micro_batches(batch), 0, 0.01)
     assert {value.dtype for value in (found.losses.numpy(), *snapshot(mixed).values())} == {np.dtype("float32")}
     assert not np.array_equal(found.losses, expected.losses)
     np.testing.assert_allclose(found.losses, expected.losses, rtol=0.02)
@@ -47,8 +47,8 @@ def test_update_is_near_float32s_and_loss_and_weights_stay_float32(network, prec
 
 
 def test_overflow_skips_the_update_and_halves_the_scale_which_later_grows(monkeypatch):
-    monkeypatch.setattr(loss_scale, "_UPDATES_BEFORE_DOUBLING", 2)
-    step, batch = make_step(precision="float16"), passes(make_batch([30, 25]))
+    monkeypatch.setattr(optimizers, "_UPDATES_BEFORE_DOUBLING", 2)
+    step, batch = make_step(precision="float16"), micro_batches(make_batch([30, 25]))
     factor = step.state["loss_scale/factor"]
     factor.assign(2.0**20)
     before, result = snapshot(step), step(batch, 0, 0.01)

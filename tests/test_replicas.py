@@ -9,7 +9,7 @@ from corpora import TINY, events, make_csv, stored
 from deepspeech_tf.backend import tf
 from deepspeech_tf.devices.runtime import choose_gpus
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.training.replica_clock import ReplicaClock
+from deepspeech_tf.training.metrics import GpuTimer
 from helpers import run_script
 
 
@@ -66,14 +66,13 @@ def test_gpus_that_are_not_there_are_an_error(typed):
         choose_gpus(typed, 3)
 
 
-def test_on_gpus_the_first_steps_of_a_resumed_run_are_timed_and_then_every_twentieth(monkeypatch):
-    monkeypatch.setattr("deepspeech_tf.ops.native.has_gpu", lambda: True)
-    clock, strategy, one = ReplicaClock(1), tf.distribute.OneDeviceStrategy("/CPU:0"), tf.ones([1])
-    run, timed = tf.function(lambda: strategy.run(clock.timed, (one, one)), autograph=False), []
-    for step in (0, 0, *range(101, 125)):  # after two rehearsals
-        before = clock.busy_seconds[0]
-        clock.start_update(step)
-        clock.start_pass()
+def test_on_gpus_the_first_steps_of_a_resumed_run_are_timed_and_then_every_twentieth():
+    timer, strategy, one = GpuTimer(1), tf.distribute.OneDeviceStrategy("/CPU:0"), tf.ones([1])
+    run, timed = tf.function(lambda: strategy.run(timer.stop_after, (one, one)), autograph=False), []
+    for step in (0, 0, *range(101, 125)):  # after two dry runs
+        before = timer.busy_seconds[0]
+        timer.start(step, 0)
         run()
-        timed += [step] * bool(clock.busy_seconds[0] != before)
+        if timer.busy_seconds[0] != before:
+            timed.append(step)
     assert timed == [0, 0, 101, 102, 119]

@@ -13,7 +13,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.manifests.csv import write_csv
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
-from deepspeech_tf.training import hints
+from deepspeech_tf.training.monitor import Advisor
 from deepspeech_tf.training.step import TrainStep
 
 
@@ -49,7 +49,7 @@ def test_retracing_step(speed, monkeypatch):
 
     def without_a_signature(step, *arguments):
         init(step, *arguments)
-        step.function = tf.function(step.function.python_function, autograph=False)
+        step.gradient_graph = tf.function(step.gradient_graph.python_function, autograph=False)
 
     monkeypatch.setattr(TrainStep, "__init__", without_a_signature)
     assert json.loads(speed("--json").out)["verdict"]["id"] == "retracing"
@@ -67,23 +67,24 @@ def test_wasteful_padding(speed, tmp_path):
 )
 def test_gpu_samples_become_one_hint(utilisation, throttling, expected):
     samples = [GpuSample(utilisation, 1, 2, throttling)] * 3
-    hint = hints.hint(hints.take_readings(0.01, samples), Config.of(train_batch_size=16))
+    config = Config.of(train_batch_size=16)
+    hint = Advisor(config.training, config.augmentation, "").hint(0.01, samples)
     assert (hint and hint.id) == expected
 
 
 def test_comparison_with_the_cpu_runs_without_cudnn_beside_a_gpu(speed, monkeypatch):
-    from deepspeech_tf.tools.speed.measure import Bench
+    from deepspeech_tf.tools.speed.measure import Benchmark
 
-    rates, phases = [], Bench.phases
+    rates, phases = [], Benchmark.phases
 
-    def also_on_the_cpu(bench, held, budget_s):
+    def also_on_the_cpu(bench, budget_s):
         with monkeypatch.context() as patch:
             patch.setattr(
                 tf.config, "list_logical_devices", lambda kind=None: [tf.config.LogicalDevice("/GPU:0", "GPU")]
             )
-            rates.append(bench.step_on_cpu(held, 0.1))
-        return phases(bench, held, budget_s)
+            rates.append(bench.step_on_cpu(0.1))
+        return phases(bench, budget_s)
 
-    monkeypatch.setattr(Bench, "phases", also_on_the_cpu)
+    monkeypatch.setattr(Benchmark, "phases", also_on_the_cpu)
     assert speed().code == 0
     assert rates[0] > 0

@@ -11,9 +11,10 @@ from corpora import TINY, events, make_csv, stored
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.config.training import TrainingOptions
-from deepspeech_tf.data import features
 from deepspeech_tf.data.manifests.csv import read_csv
-from deepspeech_tf.training import meter, window
+from deepspeech_tf.data.pipeline import Pipeline
+from deepspeech_tf.training import monitor, trainer
+from deepspeech_tf.training.engine import Engine
 from deepspeech_tf.training.progress import Progress
 from deepspeech_tf.training.step import TrainStep
 from helpers import DATA, run_script
@@ -179,14 +180,20 @@ def test_bytes_mode_and_layer_norm_are_remembered(train, cli, run, dev):
     assert float(result.out.split("loss: ")[1].split()[0]) == pytest.approx(events(run)[0]["dev_loss"], rel=1e-5)
 
 
-def spoil_features(monkeypatch, spoilt):
-    mfcc = features.mfcc
-    monkeypatch.setattr(features, "mfcc", lambda x, options: mfcc(x, options) * (np.inf if spoilt(x) else 1))
+def spoil_features(monkeypatch, is_spoilt):
+    load = Pipeline.load
+
+    def spoiling(pipeline, clips, indices, draws):
+        features, *rest = load(pipeline, clips, indices, draws)
+        features[[is_spoilt(clips.samples[index]) for index in indices]] = np.inf
+        return features, *rest
+
+    monkeypatch.setattr(Pipeline, "load", spoiling)
 
 
 def test_clips_behind_a_nonfinite_step_are_named_and_kept_out(train, run, tmp_path, monkeypatch):
     victim = read_csv(str(tmp_path / "train.csv"))[3]
-    spoil_features(monkeypatch, lambda samples: np.array_equal(samples, victim.read(16000).samples))
+    spoil_features(monkeypatch, lambda sample: sample.path == victim.path)
     result = train("--epochs", 1)
     assert f"{victim.place}: {victim.path}" in result.err
     assert events(run)[0]["nonfinite_clips"] > 0 < events(run)[0]["train_loss"]
@@ -200,16 +207,22 @@ def test_run_in_which_nothing_is_finite_stops(train, monkeypatch):
 
 
 def test_ordinary_steps_are_not_read_back(train, monkeypatch):
-    sizes, read = [], window.StepWindow.read
-    monkeypatch.setattr(window, "READ_INTERVAL_S", 1e9)
-    monkeypatch.setattr(window.StepWindow, "read", lambda self: (sizes.append(len(self)), read(self))[1])
+    sizes, read = [], Engine.read
+
+    def counted(engine):
+        records, replicas = read(engine)
+        sizes.append(len(records))
+        return records, replicas
+
+    monkeypatch.setattr(trainer, "READ_INTERVAL_S", 1e9)
+    monkeypatch.setattr(Engine, "read", counted)
     train("--epochs", 2, "--train_batch_size", 1)
     assert sizes == [1, 9, 10]
 
 
 def test_run_of_days_says_so_at_once_with_one_hint(train, monkeypatch):
-    monkeypatch.setattr(meter, "JUDGE_AFTER_S", 0)
-    monkeypatch.setattr(meter.Meter, "end_epoch", lambda *_: os.stat("/stop/here"))
+    monkeypatch.setattr(monitor, "ADVISE_AFTER_S", 0)
+    monkeypatch.setattr(monitor.Monitor, "end_epoch", lambda *_: os.stat("/stop/here"))
     result = train("--epochs", 100_000_000, "--train_batch_size", 1)
     assert "Warning: At this speed the run needs another" in result.err
     assert " days" in result.err

@@ -30,14 +30,21 @@ def _speed(invocation: Invocation) -> None:
         options = dataclasses.replace(options, trace=invocation.given.get("trace", True))
     if options.trace:
         files.require_writable(options.trace_dir, "trace_dir", folder=True)
-    listings = read_listings(config.data, config.text.normalize_text)
+    listings = read_listings(config.data, config.text)
 
     from deepspeech_tf.tools.speed import measure, verdict
+    from deepspeech_tf.training.engine import Engine
+    from deepspeech_tf.training.monitor import Advisor
+    from deepspeech_tf.training.resume import initial_state
 
-    with tempfile.TemporaryDirectory(prefix="deepspeech-tf-speed-") as folder:
-        figures, readings, config = measure.measure(config, listings, options, Path(folder))
+    engine = Engine()
+    engine.start(config.devices)
+    with tempfile.TemporaryDirectory(prefix="deepspeech-tf-speed-") as folder:  # in place of the save folder
+        setup = engine.prepare(config, listings, initial_state(config, listings), Path(folder))
+        figures, gpu_samples = measure.measure(engine, options)
+    advisor = Advisor(config.training, config.augmentation, config.data.feature_cache)
     render = verdict.to_json if options.json else verdict.to_text
-    print(render(figures, verdict.judge(figures, readings, config)))
+    print(render(figures, verdict.judge(figures, gpu_samples, advisor, setup.spec.family)))
 
 
 COMMAND = Command(

@@ -21,7 +21,9 @@ class DeviceOptions:
     train_cudnn: bool = option(
         False, "Insist on cuDNN: stop if an NVIDIA GPU is present but unusable, and warn if there is none."
     )
-    gpus: str = option("", "The GPUs to use, counted from 0 among the visible ones, as in 0,2. Default: all.")
+    gpus: str = option(
+        "", "The GPUs to use, counted from 0 among the visible ones, as in 0,2. Default: all.", joined_by=","
+    )
     cpu_replicas: int = option(1, "Train on this many logical CPU devices, as on so many GPUs.", minimum=1, maximum=64)
     memory_limit_gb: float = option(0.0, "Fit batches into this many GiB on each device. 0: all there is.", minimum=0)
     automatic_mixed_precision: bool = option(False, "Compute in float16 or bfloat16, whichever suits the device.")

@@ -46,7 +46,7 @@ class TrainingOptions:
         0.0, "Size batches by this many seconds of padded audio, not by clips. 0: by clips.", minimum=0
     )
     gradient_accumulation: int = option(1, "Batches whose gradients are summed for one update.", minimum=1)
-    skip_batch_test: bool = option(False, "Do not rehearse the heaviest batch before the first step.")
+    skip_batch_test: bool = option(False, "Do not try the heaviest batch before the first step.")
     dev_batch_size: int = option(1, "Clips in a validation batch.", minimum=1)
     best_by: str = option("loss", "The dev figure that picks the best checkpoint.", choices=("loss", "wer", "cer"))
     average_best: int = option(

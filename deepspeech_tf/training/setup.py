@@ -1,4 +1,4 @@
-"""All that comes before step 1: the checked corpus, and a model with its starting weights."""
+"""Everything that comes before step 1: the checked corpus, and a network with its initial weights."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ import numpy as np
 from deepspeech_tf import preflight
 from deepspeech_tf.backend import keras
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.checkpoints import TransferOptions
+from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.models import describe_network
-from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.console import duration, log
+from deepspeech_tf.data.batching import Plan
 from deepspeech_tf.data.manifests.check import check_corpus, describe_set
 from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
 from deepspeech_tf.data.manifests.listing import Listing
@@ -21,73 +22,72 @@ from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.models.build import build_model, count_parameters, layer_names, load_weights, named_weights
-from deepspeech_tf.training.feed import Layout
-from deepspeech_tf.training.fit import Settle, fit_layout, typed_layout
-from deepspeech_tf.training.origin import Origin
+from deepspeech_tf.training.batch_size import requested_batches
+from deepspeech_tf.training.batches import BatchConfig
 from deepspeech_tf.training.progress import Progress
+from deepspeech_tf.training.resume import InitialState
 from deepspeech_tf.training.step import TrainStep
 
-_SMALL_CORPUS_S = 100 * 3600
-_FEWEST_EPOCHS, _MOST_EPOCHS = 20, 150  # for --train_hours
+_MIN_EPOCHS, _MAX_EPOCHS = 20, 150  # for --train_hours
 
 
 @dataclass
 class Setup:
-    config: Config
-    runtime: Runtime
+    """The parts of a run. Every process of a cluster has its own."""
+
+    config: Config  # with the network's defaults and the number of epochs filled in
     spec: ModelSpec
     corpus: Corpus
     pipeline: Pipeline
-    model: keras.Model
+    network: keras.Model
+    parameters: int  # frozen ones included
     step: TrainStep
+    batches: BatchConfig
     progress: Progress
-    layout: Layout
-    settle: Settle | None = None  # where other processes must keep to the same layout
 
     @property
-    def clips(self) -> ClipSet:
+    def train_clips(self) -> ClipSet:
         return self.corpus.with_role("train")[0]
 
     @property
-    def precision(self) -> str:
-        return self.model.compute_dtype
-
-    def rehearse(self) -> None:
-        """Settle the layout on what fits in memory."""
-        parts = self.step, self.pipeline, self.clips, self.runtime, self.config
-        self.layout = fit_layout(self.layout, *parts, self.settle)
-        if self.config.training.train_batch_size == AUTO:
-            self.progress.auto_batch_size = self.layout.batch_size
+    def validation_sets(self) -> list[ClipSet]:
+        return self.corpus.with_role("dev", "metrics")
 
     @property
-    def thaw_due(self) -> bool:
-        return self.step.frozen != _frozen_layers(self.model, self.config, self.progress)
+    def last_epoch(self) -> int:
+        return self.progress.run_start_epoch + self.config.training.epochs
 
-    def thaw(self) -> None:
-        """Swap in a step that trains every layer, once --freeze_epochs are over."""
-        state = self.step.state
-        self.step = type(self.step)(self.model, self.spec, self.runtime.strategy, self.config)
-        log.info("From here on, %s train too.", ", ".join(self.step.load(state)))
-        self.layout = dataclasses.replace(self.layout, splits=1)
-        self.rehearse()  # their backward pass takes memory
+    @property
+    def epochs_remain(self) -> bool:
+        return self.progress.epoch < self.last_epoch and not self.progress.stopped_early
 
+    @property
+    def should_unfreeze(self) -> bool:
+        return bool(self.step.frozen) and not _frozen_layers(self.network, self.config.transfer, self.progress)
 
-def _frozen_layers(model: keras.Model, config: Config, progress: Progress) -> tuple[str, ...]:
-    options = config.transfer
-    if options.freeze_epochs and progress.epoch >= progress.frozen_since + options.freeze_epochs:
-        return ()
-    return tuple(layer_names(model)[: options.freeze_source_layers])
+    def plan_epoch(self, epoch: int) -> tuple[ClipSet, Plan]:
+        """The clips at this epoch's speeds, and the indices of each update. They are the same on every worker."""
+        seed = self.config.training.random_seed
+        clips = self.pipeline.for_epoch(self.train_clips, seed, epoch)
+        return clips, self.batches.plan(clips, seed, epoch)
 
 
 def usable_clips(
-    config: Config, listings: Sequence[Listing], spec: ModelSpec, alphabet_is_fixed: bool = True, folder: Path = Path()
+    options: DataOptions,
+    listings: Sequence[Listing],
+    spec: ModelSpec,
+    alphabet_is_fixed: bool = True,
+    folder: Path = Path(),
 ) -> Corpus:
     """`folder` is where skipped clips are listed."""
     corpus = check_corpus(
-        *(listings, spec.alphabet, spec.features, config.data),
+        listings,
+        spec.alphabet,
+        spec.features,
+        options,
         alphabet_is_fixed=alphabet_is_fixed,
         folder=folder,
-        stride=spec.model.output_stride,
+        stride=spec.family.output_stride,
     )
     for clips in corpus.sets:
         log.info("%s", describe_set(clips))
@@ -95,91 +95,91 @@ def usable_clips(
 
 
 def prepare(
-    config: Config,
-    listings: Sequence[Listing],
-    runtime: Runtime,
-    origin: Origin,
-    folder: Path,
-    step_kind: type[TrainStep] = TrainStep,
+    config: Config, listings: Sequence[Listing], runtime: Runtime, initial: InitialState, folder: Path
 ) -> Setup:
-    """`folder` takes the list of skipped clips, and any cache that the run needs. Call `rehearse` next."""
-    spec, progress = origin.spec, origin.progress
+    """`folder` takes the list of skipped clips, and any cache that the run needs."""
+    spec, progress = initial.spec, initial.progress
     config = config.for_model(spec.model, spec.features)
     preflight.check_network(config)
     pipeline = Pipeline(spec, config.data, config.augmentation, folder)
-    corpus = usable_clips(config, listings, spec, origin.alphabet_is_fixed, folder)
-    config = _with_epochs(config, corpus.with_role("train")[0])
-    weights = origin.resumed.model.weights if origin.resumed else None
+    corpus = usable_clips(config.data, listings, spec, initial.alphabet_is_fixed, folder)
+    train_seconds, options = float(corpus.with_role("train")[0].seconds.sum()), config.training
+    if config.counts_hours:
+        epochs = min(max(round(options.train_hours * 3600 / train_seconds), _MIN_EPOCHS), _MAX_EPOCHS)
+        log.info(
+            "--train_hours %g makes a run of %d epochs here. --epochs would override that.", options.train_hours, epochs
+        )
+        config = dataclasses.replace(config, training=dataclasses.replace(options, epochs=epochs))
+
+    weights = initial.resumed.model.weights if initial.resumed else None
     precision = runtime.precision_for(spec.model)
     with runtime.strategy.scope():
-        model = build_model(spec, weights, config.dropout, config.training.random_seed, precision)
+        network = build_model(spec, weights, config.dropout, options.random_seed, precision)
+    parameters = count_parameters(network)
     log.info(
-        "Network: %s, %d outputs, %s weights.",
-        *(describe_network(spec.model), spec.alphabet.num_classes, f"{count_parameters(model):,}"),
+        "Network: %s, %d outputs, %s weights.", spec.family.describe(), spec.alphabet.num_classes, f"{parameters:,}"
     )
-    frozen = _transfer(model, config, origin)
-    step = step_kind(model, spec, runtime.strategy, config, frozen)
-    if origin.resumed and (fresh := step.load(origin.resumed.optimizer)):
+    frozen = _transfer(network, config.transfer, initial)
+
+    step = TrainStep(network, spec, runtime.strategy, config.optimizer, options.random_seed, frozen)
+    if initial.resumed and (fresh := step.load_state(initial.resumed.optimizer)):
         log.warning(
             "%s were frozen or had another --optimizer until now, so their optimiser state starts afresh.",
             ", ".join(fresh),
         )
-    layout = typed_layout(config, runtime.replicas, spec.features.feature_win_step, progress.auto_batch_size)
-    setup = Setup(config, runtime, spec, corpus, pipeline, model, step, progress, layout)
-    _suggest_recipe(setup, origin)
-    return setup
+    batches = requested_batches(options, runtime.replicas, spec.features.feature_win_step, progress.auto_batch_size)
+    _suggest_recipe(initial, train_seconds, config.general.config, "optimizer" in config.given)
+    return Setup(config, spec, corpus, pipeline, network, parameters, step, batches, progress)
 
 
-def _with_epochs(config: Config, clips: ClipSet) -> Config:
-    if not config.counts_hours:
-        return config
-    hours = config.training.train_hours
-    epochs = min(max(round(hours * 3600 / clips.seconds.sum()), _FEWEST_EPOCHS), _MOST_EPOCHS)
-    log.info("--train_hours %g makes a run of %d epochs here. --epochs would override that.", hours, epochs)
-    return dataclasses.replace(config, training=dataclasses.replace(config.training, epochs=epochs))
+def _frozen_layers(network: keras.Model, options: TransferOptions, progress: Progress) -> list[str]:
+    if options.freeze_epochs and progress.epoch >= progress.frozen_since + options.freeze_epochs:
+        return []
+    return layer_names(network)[: options.freeze_source_layers]
 
 
-def _transfer(model: keras.Model, config: Config, origin: Origin) -> tuple[str, ...]:
-    """Copy in the source's layers, if there is one. Returns the names of the frozen layers."""
-    options, progress, layers = config.transfer, origin.progress, len(layer_names(model))
+def _transfer(network: keras.Model, options: TransferOptions, initial: InitialState) -> list[str]:
+    """Copy in the source model's layers, if there is one. Returns the names of the layers to freeze."""
+    progress, layers = initial.progress, layer_names(network)
     for name in ("drop_source_layers", "freeze_source_layers"):
-        if getattr(options, name) >= layers:
-            names = ", ".join(layer_names(model))
-            raise UserError(f"--{name} must be at most {layers - 1}: this network has {layers} layers ({names}).")
+        if getattr(options, name) >= len(layers):
+            raise UserError(
+                f"--{name} must be at most {len(layers) - 1}: this network has {len(layers)} layers "
+                f"({', '.join(layers)})."
+            )
     freezing = [options.freeze_source_layers, options.freeze_epochs]
     if freezing != progress.freezing:
         progress.freezing, progress.frozen_since = freezing, progress.epoch
-    frozen = _frozen_layers(model, config, progress)
-    if len(frozen) + progress.dropped_layers > layers:
+    frozen = _frozen_layers(network, options, progress)
+    if len(frozen) + progress.dropped_layers > len(layers):
         raise UserError(
             f"--freeze_source_layers {len(frozen)} would freeze a layer that --drop_source_layers "
-            f"{progress.dropped_layers} starts afresh. Freeze at most {layers - progress.dropped_layers}."
+            f"{progress.dropped_layers} starts afresh. Freeze at most {len(layers) - progress.dropped_layers}."
         )
-    if origin.transfer:
-        fresh = {name: np.asarray(variable) for name, variable in named_weights(model).items()}
-        load_weights(model, origin.transfer.weights(fresh, origin.spec.alphabet))
-        log.info("%s", origin.transfer.table(fresh, origin.spec.alphabet, frozen, options.freeze_epochs))
+    if initial.transfer:
+        fresh = {name: np.asarray(variable) for name, variable in named_weights(network).items()}
+        load_weights(network, initial.transfer.weights(fresh, initial.spec.alphabet))
+        log.info("%s", initial.transfer.table(fresh, initial.spec.alphabet, frozen, options.freeze_epochs))
     elif frozen:
         log.info("Frozen: %s.", ", ".join(frozen))
     return frozen
 
 
-def _suggest_recipe(setup: Setup, origin: Origin) -> None:
-    seconds = float(setup.clips.seconds.sum())
-    from_scratch = not (origin.resumed or origin.transfer)
-    deepspeech1, recipe = setup.spec.model.model == "deepspeech1", setup.config.general.config
-    if origin.transfer and not (deepspeech1 or recipe or "optimizer" in setup.config.given):
-        log.warning(
-            "The way that the source was trained is not inherited. `--config finetune` has settings to suit it."
-        )
-    if origin.transfer and deepspeech1 and recipe == "finetune":
+def _suggest_recipe(initial: InitialState, train_seconds: float, recipe: str, optimizer_given: bool) -> None:
+    family = initial.spec.family
+    if initial.transfer and family.is_original and recipe == "finetune":
         log.warning(
             "The finetune recipe suits small-corpus models. In its place, try --drop_source_layers 1 "
             "--learning_rate 0.0001."
         )
-    if from_scratch and deepspeech1 and seconds < _SMALL_CORPUS_S:
+    elif initial.transfer and not (family.is_original or recipe or optimizer_given):
+        log.warning(
+            "The way that the source was trained is not inherited. `--config finetune` has settings to suit it."
+        )
+    elif not (initial.transfer or initial.resumed) and train_seconds < family.hours_needed * 3600:
         log.info(
-            "DeepSpeech's network needs hundreds of hours from scratch, and this is %s. `--config small-corpus` learns "
-            "far more from so little, unless the model must stream or run in the old DeepSpeech clients.",
-            duration(seconds),
+            "%s needs hundreds of hours from scratch, and this is %s. `--config small-corpus` learns far "
+            "more from so little, unless the model must stream or run in the old DeepSpeech clients.",
+            family.title,
+            duration(train_seconds),
         )

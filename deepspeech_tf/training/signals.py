@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM wait for the step under way, so that the run can save first."""
+"""Defer Ctrl-C and SIGTERM until the current step has ended, so that the run can save first."""
 
 import signal
 import threading

@@ -1,222 +1,212 @@
-"""One update of the weights, from one or more batches on each of one or more replicas."""
+"""One update of the weights, from one or more micro-batches on one or more replicas."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.training import OptimizerOptions
+from deepspeech_tf.console import log
 from deepspeech_tf.data.pipeline import Batch, batch_spec
 from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.models.build import freeze, named_weights, training_pass
+from deepspeech_tf.ops import native
 from deepspeech_tf.ops.ctc import ctc_loss
-from deepspeech_tf.training.loss_scale import LossScale
-from deepspeech_tf.training.optimizers import build_optimizer
-from deepspeech_tf.training.replica_clock import ReplicaClock
+from deepspeech_tf.training.metrics import GpuTimer
+from deepspeech_tf.training.optimizers import LossScale, assign, build_optimizer, layer_of, pack, unpack
 
 
-class TrainPass(NamedTuple):
-    seed: tf.Tensor
-    updates: dict[str, tf.Tensor]
-
-
-class Share(NamedTuple):
-    """What one replica computes in one pass."""
-
+class ReplicaBatch(NamedTuple):
     batch: Batch
-    counts: Any = True  # false for a filler, which keeps a replica in step when the clips have run out
+    is_real: Any = True  # false for a filler, which keeps a replica in step when the clips have run out
 
 
-Pass = Sequence[Share]  # one for each replica of this process
+MicroBatch = Sequence[ReplicaBatch]  # one for each replica of this process
+
+
+class Sums(NamedTuple):
+    """What a replica adds to an update. The sums of micro-batches, and of replicas, are simply added."""
+
+    clips: tf.Tensor  # with a finite loss
+    frames: tf.Tensor
+    gradients: list[tf.Tensor]  # of the summed loss, times the loss scale
+    statistics: list[tf.Tensor]  # the change in each non-trainable weight, times `frames`
 
 
 class StepResult(NamedTuple):
-    """Left on the device until somebody needs it."""
+    """These stay on the device until they are logged, since reading one waits for it."""
 
-    losses: tf.Tensor  # [clips], pass by pass and replica by replica, fillers included
+    losses: tf.Tensor  # [clips], by micro-batch and then by replica, fillers included
     applied: tf.Tensor  # false if the gradient was not finite, and the weights were left alone
     rescaled: tf.Tensor  # true if float16's loss scale may be to blame for that, and has been lowered
 
 
-class Sums(NamedTuple):
-    """All that an update needs. Adding two gives that of both their batches."""
-
-    clips: tf.Tensor  # with a finite loss
-    frames: tf.Tensor
-    gradients: list[tf.Tensor]
-    statistics: list[tf.Tensor]  # batch norm's, times `frames`
-
-
-class Means(NamedTuple):
-    """An update, ready to be applied."""
-
-    go: tf.Tensor  # false if nothing may change, and then the gradients are zero
-    rescaled: tf.Tensor
-    gradients: list[tf.Tensor]  # for each clip, and clipped
-    statistics: list[tf.Tensor]
-
-
-def move_averages(averages: Sequence[Any], statistics: Sequence[tf.Tensor], go: tf.Tensor) -> None:
-    for average, value in zip(averages, statistics, strict=True):
-        tf.raw_ops.AssignVariableOp(resource=average.handle, value=tf.where(go, value, average))
-
-
 class TrainStep:
-    """Traced once, for every batch size and length. Layers named in `frozen` get no backward pass."""
+    """Two graphs, each traced once for all batch sizes and lengths: one computes gradients, and one applies them.
+
+    Only the second involves other processes. The layers named in `frozen` get no backward pass.
+    """
 
     def __init__(
-        self, model: keras.Model, spec: ModelSpec, strategy: Any, config: Config, frozen: Collection[str] = ()
+        self,
+        network: keras.Model,
+        spec: ModelSpec,
+        strategy: Any,
+        options: OptimizerOptions,
+        seed: int,
+        frozen: Collection[str] = (),
     ) -> None:
-        self.model, self.spec, self.strategy = model, spec, strategy
-        self.frozen = tuple(frozen)
-        freeze(model, frozen)
-        self._options, self._seed = config.optimizer, config.training.random_seed
-        moving = {name: w for name, w in named_weights(model).items() if name.partition("/")[0] not in frozen}
-        trainable = named_weights(model, trainable_only=True)
-        self.averages = {name: weight for name, weight in moving.items() if name not in trainable}
-        self._averages = list(self.averages.values())
+        self.network, self.spec, self.strategy, self._seed = network, spec, strategy, seed
+        self.frozen = frozen
+        freeze(network, frozen)
+        self.weights = named_weights(network, trainable_only=True)
+        self.statistics = {  # what a forward pass may change, such as batch norm's moving averages
+            name: variable
+            for name, variable in named_weights(network).items()
+            if name not in self.weights and layer_of(name) not in frozen and variable.dtype == tf.float32
+        }
+        self.output_layer = layer_of(list(self.weights)[-1])
         with strategy.scope():
-            self.optimizer = build_optimizer(
-                {n: w for n, w in moving.items() if n in trainable}, config.optimizer, model.compute_dtype
-            )
-            self.loss_scale = LossScale(needed=model.compute_dtype == "float16")
-        self._held: Any = None  # `Sums` of variables, made when an update first takes several passes
-        self.times_replicas = strategy.num_replicas_in_sync > 1
-        self.clock = ReplicaClock(len(strategy.extended.worker_devices))
+            self.optimizer = build_optimizer(self.weights, options, self.output_layer, network.compute_dtype)
+            self.loss_scale = LossScale(enabled=network.compute_dtype == "float16")
+        replicas = len(strategy.extended.worker_devices)
+        self.timer = GpuTimer(replicas) if native.has_gpu() and strategy.num_replicas_in_sync > 1 else None
 
-        shares = [Share(batch_spec(spec.features), tf.TensorSpec([], tf.bool))] * len(strategy.extended.worker_devices)
-        step, rate, commit = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.float32, tf.bool))
-        self.function = tf.function(self._whole, input_signature=[shares, step, rate, commit], autograph=False)
-        self._hold_pass = tf.function(self._hold, input_signature=[shares, step, step], autograph=False)
-        self._apply_held = tf.function(self._release, input_signature=[rate, commit], autograph=False)
+        number, flag, scalar = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.bool, tf.float32))
+        sums = Sums(scalar, scalar, _specs(self.weights), _specs(self.statistics))
+        self._micro_batch_spec = [ReplicaBatch(batch_spec(spec.features), flag)] * replicas
+        self.gradient_graph = self._graph(self._compute_gradients, self._micro_batch_spec, number, number)
+        self.update_graph = self._graph(self._apply_gradients, [sums] * replicas, scalar, flag)
+        self._packed_graph = self._graph(self._pack_update, [sums] * replicas)
+        self._add_graph = self._graph(lambda pair: tf.nest.map_structure(tf.add, *pair), [(sums, sums)] * replicas)
 
-    def __call__(self, passes: Sequence[Pass], step: int, rate: float, commit: bool = True) -> StepResult:
-        """Without `commit` it does all the same work, and changes nothing."""
-        ending = (tf.constant(rate, tf.float32), tf.constant(commit))
-        self.clock.start_update(step)
-        if len(passes) == 1:
-            return self.function(self._begin(passes[0]), tf.constant(step, tf.int64), *ending)
-        self._make_held()
-        losses = [
-            self._hold_pass(self._begin(shares), tf.constant(step, tf.int64), tf.constant(number, tf.int64))
-            for number, shares in enumerate(passes)
-        ]
-        return StepResult(tf.concat(losses, axis=0), *self._apply_held(*ending))
+    def __call__(
+        self, micro_batches: Sequence[MicroBatch], number: int, rate: float, dry_run: bool = False
+    ) -> StepResult:
+        """Step `number` of the run. A dry run takes the same memory, but changes nothing and waits for no worker."""
+        losses, sums = self.accumulate(micro_batches, number)
+        if dry_run and self.strategy.num_replicas_in_sync > len(sums):
+            return StepResult(losses, tf.constant(False), tf.constant(False))
+        return StepResult(losses, *self.apply(sums, rate, dry_run))
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch], number: int) -> tuple[tf.Tensor, list[Sums]]:
+        """The clips' losses, and each local replica's sums over the micro-batches."""
+        losses: list[tf.Tensor] = []
+        totals: list[Sums] = []
+        for index, micro_batch in enumerate(micro_batches):
+            if self.timer:
+                self.timer.start(number, index)
+            more_losses, sums = zip(*self.gradient_graph(list(micro_batch), number, index), strict=True)
+            losses += more_losses
+            totals = self._add_graph(list(zip(totals, sums, strict=True))) if totals else list(sums)
+            del sums  # or they would take memory during the next micro-batch
+        return tf.concat(losses, axis=0), totals
+
+    def apply(self, sums: list[Sums], rate: float, dry_run: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+        """Update the weights, in step with all other replicas. Returns `applied` and `rescaled`."""
+        return self.update_graph(sums, rate, dry_run)[0]
+
+    def packed_update(self, sums: list[Sums]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """In place of `apply`, for parameter servers: also returns the gradients and statistics, as one vector."""
+        return self._packed_graph(sums)[0]
+
+    def _compute_gradients(self, inputs: ReplicaBatch, number: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, Sums]:
+        batch, is_real = inputs.batch, tf.cast(inputs.is_real, tf.float32)
+        weights = list(self.weights.values())
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            logits, lengths, new_values = self._forward(batch, number, index)
+            losses = ctc_loss(logits, lengths, batch.labels, batch.label_lengths)  # no gradient where infinite
+        loss_weights = tf.fill(tf.shape(losses), is_real * self.loss_scale.factor)
+        gradients = tape.gradient(losses, weights, loss_weights, unconnected_gradients="zero")
+        gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]  # an embedding's is sparse
+        clips = is_real * tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
+        frames = is_real * tf.reduce_sum(tf.cast(batch.lengths, tf.float32))
+        if self.timer:
+            losses = self.timer.stop_after(gradients[0], losses)
+        changes = [(new_values.get(name, old) - old) * frames for name, old in self.statistics.items()]
+        return losses, Sums(clips, frames, gradients, changes)
+
+    def _forward(self, batch: Batch, number: Any = 0, index: Any = 0) -> tuple[tf.Tensor, tf.Tensor, dict[str, Any]]:
+        """Time-major logits, their lengths, and new statistics. Dropout follows from step, micro-batch and replica."""
+        context = tf.distribute.get_replica_context()
+        stream = tf.cast(context.replica_id_in_sync_group, tf.int64) + index * context.num_replicas_in_sync
+        seed = tf.stack([self._seed + stream * 2**32, number])
+        logits, lengths, new_values = training_pass(self.network, batch.features, batch.lengths, seed)
+        return tf.transpose(logits, [1, 0, 2]), lengths, new_values
+
+    def _mean_gradients(self, sums: Sums, dry_run: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, list[Any], list[Any]]:
+        """Whether to apply the update, whether the loss scale fell, the clipped mean gradients, and the statistics."""
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync > 1:  # sum first, so that the mean and the clipping see the whole batch
+            parts = tf.nest.flatten(sums)
+            sums = tf.nest.pack_sequence_as(sums, unpack(context.all_reduce("SUM", pack(parts)), parts))
+        scale = 1 / (sums.clips * self.loss_scale.factor)
+        norm = tf.linalg.global_norm(sums.gradients) * scale
+        finite = tf.math.is_finite(norm)
+        should_apply = finite & ~dry_run
+        if limit := self.optimizer.options.gradient_clip_norm:
+            scale *= limit / tf.maximum(norm, limit)
+        scale = tf.where(should_apply, scale, 0.0)
+        gradients = [tf.math.multiply_no_nan(gradient, scale) for gradient in sums.gradients]
+        changes = zip(self.statistics.values(), sums.statistics, strict=True)
+        statistics = [old + change / sums.frames for old, change in changes]
+        return should_apply, self.loss_scale.update(finite, dry_run), gradients, statistics
+
+    def _apply_gradients(self, sums: Sums, rate: tf.Tensor, dry_run: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        should_apply, rescaled, gradients, statistics = self._mean_gradients(sums, dry_run)
+        self.optimizer.apply(gradients, rate, should_apply)
+        for variable, value in zip(self.statistics.values(), statistics, strict=True):
+            assign(variable, tf.where(should_apply, value, variable))
+        return should_apply, rescaled
+
+    def _pack_update(self, sums: Sums) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        should_apply, rescaled, gradients, statistics = self._mean_gradients(sums, tf.constant(False))
+        return should_apply, rescaled, pack([*gradients, *statistics])
+
+    def _graph(self, function: Callable[..., Any], *signature: Any) -> Any:
+        """Trace `function` to run on every local replica. Its first argument and its result are lists, by replica."""
+
+        def run(per_replica: Sequence[Any], *shared: tf.Tensor) -> list[Any]:
+            return list(on_replicas(self.strategy, lambda own: function(own, *shared), per_replica))
+
+        return tf.function(run, input_signature=signature, autograph=False)
+
+    def unfrozen(self) -> "TrainStep":
+        """A step that trains every layer, and goes on from this one's optimiser state."""
+        step = TrainStep(self.network, self.spec, self.strategy, self.optimizer.options, self._seed)
+        log.info("From here on, %s train too.", ", ".join(step.load_state(self.state)))
+        return step
 
     @property
     def state(self) -> dict[str, Any]:
-        """The variables that a checkpoint needs besides the weights."""
+        """The variables that a checkpoint needs besides the network's."""
         return self.optimizer.state | self.loss_scale.state
 
-    def load(self, stored: Any) -> list[str]:
+    def load_state(self, stored: Any) -> list[str]:
         """Returns the layers whose optimiser state starts afresh."""
         self.loss_scale.load(stored)
         return self.optimizer.load(stored)
 
-    @property
-    def normalizes_batches(self) -> bool:
-        return bool(self._averages)
+    def phase_graphs(self) -> dict[str, Callable[[MicroBatch], Any]]:
+        """Ever longer beginnings of the step, to be timed. They change nothing."""
 
-    @property
-    def traces(self) -> int:
-        return max(function.experimental_get_tracing_count() for function in (self.function, self._hold_pass))
+        def losses(inputs: ReplicaBatch) -> tf.Tensor:
+            logits, lengths, _ = self._forward(inputs.batch)
+            return ctc_loss(logits, lengths, inputs.batch.labels, inputs.batch.label_lengths)
+
+        return {
+            "forward": self._graph(lambda inputs: self._forward(inputs.batch)[0], self._micro_batch_spec),
+            "loss": self._graph(losses, self._micro_batch_spec),
+            "backward": lambda micro_batch: self.gradient_graph(micro_batch, 0, 0),
+        }
 
     def operation_types(self) -> set[str]:
-        """Of the traced step, those inside its loops and functions included."""
-        graph = self.function.get_concrete_function().graph.as_graph_def()
+        """The ops that compute the gradients, those inside loops and functions included."""
+        graph = self.gradient_graph.get_concrete_function().graph.as_graph_def()
         nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
         return {node.op for node in nodes}
 
-    def train_pass(self, step: tf.Tensor, number: Any = 0) -> TrainPass:
-        """For pass `number` of an update, on this replica."""
-        context = tf.distribute.get_replica_context()
-        share = tf.cast(context.replica_id_in_sync_group, tf.int64) + number * context.num_replicas_in_sync
-        return TrainPass(tf.stack([self._seed + share * 2**32, step]), {})
 
-    def logits(self, batch: Batch, train_pass: TrainPass) -> tf.Tensor:
-        logits, _, updates = training_pass(self.model, batch.features, batch.lengths, train_pass.seed)
-        train_pass.updates.update(updates)
-        return tf.transpose(logits, [1, 0, 2])
-
-    def losses(self, batch: Batch, train_pass: TrainPass) -> tf.Tensor:
-        lengths = self.spec.output_frames(batch.lengths)
-        return ctc_loss(self.logits(batch, train_pass), lengths, batch.labels, batch.label_lengths)
-
-    def gradients(self, batch: Batch, train_pass: TrainPass, factor: Any = 1.0) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Each clip's loss, and the gradient of `factor` times the sum of the finite ones."""
-        weights = list(self.optimizer.weights.values())
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(weights)
-            losses = self.losses(batch, train_pass)
-        return losses, tape.gradient(losses, weights, tf.fill(tf.shape(losses), factor))
-
-    def _begin(self, shares: Pass) -> list[Share]:
-        self.clock.start_pass()
-        return list(shares)
-
-    def _whole(self, shares: Pass, step: tf.Tensor, rate: tf.Tensor, commit: tf.Tensor) -> StepResult:
-        def on_replica(share: Share) -> StepResult:
-            losses, sums = self._sums(share, step)
-            return StepResult(losses, *self._update(sums, rate, commit))
-
-        results = on_replicas(self.strategy, on_replica, shares)
-        return results[0]._replace(losses=tf.concat([result.losses for result in results], axis=0))
-
-    def _make_held(self) -> None:
-        def local(shape: Any) -> Any:  # each replica's own
-            when, how = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
-            return tf.Variable(tf.zeros(shape), trainable=False, synchronization=when, aggregation=how)
-
-        if self._held is None:
-            with self.strategy.scope():
-                gradients = [local(weight.shape) for weight in self.optimizer.weights.values()]
-                self._held = Sums(local([]), local([]), gradients, [local(each.shape) for each in self._averages])
-
-    def _hold(self, shares: Pass, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
-        def on_replica(share: Share) -> tf.Tensor:
-            losses, sums = self._sums(share, step, number)
-            kept = tf.cast(number > 0, tf.float32)  # the first pass clears what an earlier update left
-            for held, value in zip(tf.nest.flatten(self._held), tf.nest.flatten(sums), strict=True):
-                held.assign(tf.math.multiply_no_nan(held, kept) + value)
-            return losses
-
-        return tf.concat(on_replicas(self.strategy, on_replica, shares), axis=0)
-
-    def _release(self, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        def on_replica() -> tuple[tf.Tensor, tf.Tensor]:
-            return self._update(tf.nest.map_structure(tf.convert_to_tensor, self._held), rate, commit)
-
-        return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]
-
-    def _sums(self, share: Share, step: tf.Tensor, number: Any = 0) -> tuple[tf.Tensor, Sums]:
-        counts, train_pass = tf.cast(share.counts, tf.float32), self.train_pass(step, number)
-        losses, gradients = self.gradients(share.batch, train_pass, counts * self.loss_scale.factor)
-        clips = counts * tf.reduce_sum(tf.cast(tf.math.is_finite(losses), tf.float32))
-        frames = counts * tf.reduce_sum(tf.cast(share.batch.lengths, tf.float32))
-        if self.times_replicas:
-            losses = self.clock.timed(losses, gradients[0])
-        return losses, Sums(clips, frames, gradients, [train_pass.updates[name] * frames for name in self.averages])
-
-    def _update(self, sums: Sums, rate: tf.Tensor, commit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        # Summed over the replicas first, so that the mean and the clipping see the whole batch.
-        context = tf.distribute.get_replica_context()
-        if context.num_replicas_in_sync > 1:
-            sums = tf.nest.pack_sequence_as(sums, context.all_reduce("SUM", tf.nest.flatten(sums)))
-        return self._apply(self._means(sums, commit), rate)
-
-    def _means(self, sums: Sums, commit: tf.Tensor) -> Means:
-        scale = 1 / (sums.clips * self.loss_scale.factor)
-        norm = tf.linalg.global_norm(sums.gradients) * scale
-        finite = tf.math.is_finite(norm)
-        go = finite & commit
-        if limit := self._options.gradient_clip_norm:
-            scale *= limit / tf.maximum(norm, limit)
-        scale = tf.where(go, scale, 0.0)
-        gradients = [tf.math.multiply_no_nan(gradient, scale) for gradient in sums.gradients]
-        statistics = [total / sums.frames for total in sums.statistics]
-        return Means(go, self.loss_scale.adapt(finite, commit), gradients, statistics)
-
-    def _apply(self, means: Means, rate: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        self.optimizer.apply(means.gradients, rate, means.go)
-        move_averages(self._averages, means.statistics, means.go)
-        return means.go, means.rescaled
+def _specs(variables: dict[str, Any]) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(variable.shape) for variable in variables.values()]

@@ -1,5 +1,7 @@
 """What `speed` measures. The fields are the keys of its JSON."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -14,7 +16,7 @@ class GpuFigures:
 
 @dataclass(frozen=True)
 class Projection:
-    """Worked out, not measured."""
+    """The run on more devices: calculated, not measured."""
 
     devices: int
     link_gbps: float
@@ -43,3 +45,21 @@ class Figures:
     trace_dir: str | None
     gradient_bytes: int
     projections: tuple[Projection, ...]
+
+
+def project(
+    replicas: int, updates: int, train_s: float, gradient_bytes: int, most_devices: int, link_gbps: float
+) -> Iterator[tuple[int, float, float]]:
+    """An epoch of `updates` took `train_s` on `replicas`. Yields 2, 4, 8... devices, its seconds, and the efficiency.
+
+    Each device keeps its batch, each update ends in a ring all-reduce that overlaps nothing, and input keeps up.
+    """
+
+    def all_reduce_s(devices: int) -> float:
+        return 2 * (devices - 1) / devices * gradient_bytes * 8 / (link_gbps * 1e9)
+
+    for devices in sorted({min(2**power, most_devices) for power in range(1, most_devices.bit_length() + 1)}):
+        if devices > replicas:
+            update_s = train_s / updates - all_reduce_s(replicas) + all_reduce_s(devices)
+            seconds = math.ceil(updates * replicas / devices) * update_s
+            yield devices, seconds, train_s * replicas / (seconds * devices)

@@ -2,20 +2,21 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 
-from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.models import is_recurrent, size_flag
+from deepspeech_tf import console
 from deepspeech_tf.console import count, duration
+from deepspeech_tf.models.family import Family
+from deepspeech_tf.tools.doctor.gpu_meter import GpuSample
 from deepspeech_tf.tools.speed.figures import Figures
-from deepspeech_tf.training import hints
-from deepspeech_tf.training.hints import Hint
+from deepspeech_tf.training.monitor import Advisor, Hint
 
 FORMAT_VERSION = 1
 _WASTEFUL_PADDING = 0.25
-_EFFICIENT_SHARE = 0.3  # of the attainable FLOP/s; an LSTM's small products seldom pass a half
+_EFFICIENT_FRACTION = 0.3  # of the attainable FLOP/s; an LSTM's small products seldom pass a half
 
 
-def judge(figures: Figures, readings: hints.Readings, config: Config) -> Hint:
+def judge(figures: Figures, gpu_samples: Sequence[GpuSample], advisor: Advisor, family: Family) -> Hint:
     """Faults come first, since they distort every other figure."""
     gpu = figures.gpu
     if figures.traces > 1:
@@ -25,29 +26,29 @@ def judge(figures: Figures, readings: hints.Readings, config: Config) -> Hint:
             "No flag causes this. If you changed the code, give the step an input signature with open batch and "
             "time axes; otherwise please report it.",
         )
-    if gpu and not gpu.cudnn and is_recurrent(config.model):
+    if gpu and not gpu.cudnn and family.recurrent_kind:
         return Hint("no_cudnn", "The recurrent layers are not running on cuDNN.", "Run `deepspeech-tf doctor`.")
-    hint = hints.hint(readings, config)
+    hint = advisor.hint(figures.input_wait_share, gpu_samples)
     if hint and hint.id in ("memory", "input", "throttling"):
         return hint
     if figures.padding_share > _WASTEFUL_PADDING:
         return Hint(
             "padding",
             f"{figures.padding_share:.0%} of the frames are padding, since each batch mixes short and long clips.",
-            f"Lower {hints.batch_flag(config)}, or cut the few longest clips.",
+            f"Lower {advisor.batch_flag}, or cut the few longest clips.",
         )
     if hint:
         return hint
     if gpu and gpu.cpu_step_audio_seconds_per_second > figures.step_audio_seconds_per_second / 1.5:
-        return Hint("gpu_no_faster", "The GPU is hardly faster than the CPU at this size.", hints.batch_fix(config))
-    share = figures.achieved_flops / figures.attainable_flops
-    if share < _EFFICIENT_SHARE:
-        cause = f"The step's operations are small, and reach only {share:.0%} of what the device can do."
-        return Hint("small_operations", cause, hints.batch_fix(config))
+        return Hint("gpu_no_faster", "The GPU is hardly faster than the CPU at this size.", advisor.larger_batches)
+    fraction = figures.achieved_flops / figures.attainable_flops
+    if fraction < _EFFICIENT_FRACTION:
+        cause = f"The step's operations are small, and reach only {fraction:.0%} of what the device can do."
+        return Hint("small_operations", cause, advisor.larger_batches)
     return Hint(
         "compute",
-        f"Nothing is wrong: the step itself takes the time, at {share:.0%} of what the device can do.",
-        f"Only less work or {'a faster' if gpu else 'a'} GPU will help: lower {size_flag(config.model)} or --epochs, "
+        f"Nothing is wrong: the step itself takes the time, at {fraction:.0%} of what the device can do.",
+        f"Only less work or {'a faster' if gpu else 'a'} GPU will help: lower {family.size_flag} or --epochs, "
         "or fine-tune with --freeze_source_layers.",
     )
 
@@ -95,5 +96,4 @@ def to_text(figures: Figures, verdict: Hint) -> str:
         )
     if figures.trace_dir:
         rows["Trace"] = f"in {figures.trace_dir}; open it with XProf, or TensorBoard's profile plugin"
-    lines = [f"{name:<25}{value}" for name, value in rows.items()]
-    return "\n".join([*lines, "", f"Verdict: {verdict.cause}", f"Fix:     {verdict.fix}"])
+    return f"{console.table(rows.items())}\n\nVerdict: {verdict.cause}\nFix:     {verdict.fix}"

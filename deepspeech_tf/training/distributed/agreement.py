@@ -1,4 +1,4 @@
-"""What all processes must have in common, and who differs in what."""
+"""Check that all processes have the same versions, options and corpus, and name any that differs."""
 
 import json
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ _OWN_SECTIONS = ("general", "devices", "testing", "decoding", "export", "inherit
 _SHARED_DEVICE_OPTIONS = ("automatic_mixed_precision", "precision")
 _MOST_SHOWN = 12
 
-Facts = Mapping[str, Any]  # by what the user calls each
+Facts = Mapping[str, Any]  # keyed by the name that an error shows, such as a flag
 
 
-def of_options(config: Config) -> Facts:
+def option_facts(config: Config) -> Facts:
     tensorflow = next((found.version for found in metadata.distributions(name="tensorflow")), None)
     facts: dict[str, Any] = {"deepspeech-tf": __version__, "TensorFlow": tensorflow}
     for name, section in Config.sections().items():
@@ -31,7 +31,7 @@ def of_options(config: Config) -> Facts:
     return json.loads(json.dumps(facts))
 
 
-def of_corpus(corpus: Corpus) -> Facts:
+def corpus_facts(corpus: Corpus) -> Facts:
     return {
         f"--{role}_files": ", ".join(
             f"{count(len(clips), 'usable clip')} (checksum {clips.fingerprint()[:8]})"
@@ -42,7 +42,7 @@ def of_corpus(corpus: Corpus) -> Facts:
 
 
 def require_same(facts: Mapping[Task, Facts], subject: str, fix: str) -> Facts:
-    """Returns what they share."""
+    """Returns the common facts, or raises an error that names each difference."""
     (first, expected), *others = facts.items()
     differences = [
         f"{name} is {_shown(found.get(name))} on {task}, but {_shown(expected.get(name))} on {first.name}."

@@ -1,9 +1,10 @@
-"""The way into a run of several processes, and each process's life from joining to its exit."""
+"""The entry point of each process in a distributed run: join the others, train, and exit together."""
 
 import dataclasses
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -17,13 +18,15 @@ from deepspeech_tf.console import count, log
 from deepspeech_tf.data.manifests.split import with_auto_split
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
 from deepspeech_tf.training.distributed import agreement, supervisor, topology
-from deepspeech_tf.training.distributed.link import RESUMES, Link
+from deepspeech_tf.training.distributed.channel import RESUMES, Channel
 
 Show = Callable[[str], None]
 
+_PEER_FAILURE_WAIT_S = 4.0
+
 
 def is_for_several(config: Config) -> bool:
-    """Refuses to be one of several commands that would each train a model of their own."""
+    """Raises if this is one of several commands that would each train a model of its own."""
     options, trains = config.cluster, config.data.train_files or config.data.auto_input_dataset
     if supervisor.is_supervised():
         return True
@@ -35,12 +38,11 @@ def is_for_several(config: Config) -> bool:
             f"{others}, and without --strategy each would train a model of its own. Pass --strategy {SYNCHRONOUS} or "
             f"{ASYNCHRONOUS} to train one together (with srun or TF_CONFIG), or --strategy {ALONE} if you mean that."
         )
-    _warn_of_idle_flags(config, bool(trains))
+    _warn_of_unused_flags(options, bool(trains), bool(config.training.time_phases_every))
     return bool(trains and options.wanted)
 
 
-def _warn_of_idle_flags(config: Config, trains: bool) -> None:
-    options = config.cluster
+def _warn_of_unused_flags(options: ClusterOptions, trains: bool, times_phases: bool) -> None:
     changed = [each.name for each in options_of(ClusterOptions) if getattr(options, each.name) != each.default]
     if not (trains and options.wanted):
         if idle := [f"--{name}" for name in changed if name != "strategy" or options.wanted]:
@@ -52,77 +54,77 @@ def _warn_of_idle_flags(config: Config, trains: bool) -> None:
         log.warning("--parameter_servers has no effect with TF_CONFIG, or without --strategy %s.", ASYNCHRONOUS)
     if "cluster_port" in changed and (by_hand or options.local_workers):
         log.warning("--cluster_port has no effect with TF_CONFIG or --local_workers.")
-    if options.wanted == ASYNCHRONOUS and config.training.time_phases_every:
+    if options.wanted == ASYNCHRONOUS and times_phases:
         log.warning("--time_phases_every has no effect under a parameter server, where the chief computes nothing.")
 
 
 def run(config: Config, show: Show) -> int:
     """Returns only to the supervisor of --local_workers, with their exit code."""
     if config.cluster.local_workers and not supervisor.is_supervised():
-        return supervisor.supervise(config)
+        return supervisor.supervise(config.cluster, config.devices, config.given)
     supervisor.end_with_supervisor()
-    link = Link(topology.find(config.cluster, os.environ), config.cluster)
+    channel = Channel(topology.find(config.cluster, os.environ), config.cluster)
     try:
-        _take_part(config, link, show)
+        _run_task(config, channel, show)
     except UserError as error:
-        link.fail(str(error), 2)
+        channel.fail(str(error), 2)
     except OSError as error:
-        link.fail(explain_os_error(error), 2)
+        channel.fail(explain_os_error(error), 2)
     except (KeyboardInterrupt, Interrupted) as stop:
         number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
-        link.end(str(stop) or "Interrupted.", 128 + number)
+        channel.shut_down(str(stop) or "Interrupted.", 128 + number)
         raise
     except Exception as error:
-        _crash(link, error)
-    link.end("", 0)
-    return link.exit(0)
+        # An error from TensorFlow may only follow from another process's failure. Give the channel time to name it.
+        time.sleep(min(config.cluster.worker_timeout, _PEER_FAILURE_WAIT_S))
+        with channel.exit_lock:
+            traceback.print_exception(error, file=sys.stderr)
+        channel.fail(f"{type(error).__name__}: {' '.join(str(error).split())[-1000:]}\n{RESUMES}", 1)
+    channel.shut_down("", 0)
+    return channel.exit(0)
 
 
-def _crash(link: Link, error: Exception) -> NoReturn:
-    link.await_verdict()
-    with link.undisturbed:
-        traceback.print_exception(error, file=sys.stderr)
-    link.fail(f"{type(error).__name__}: {' '.join(str(error).split())[-1000:]}\n{RESUMES}", 1)
-
-
-def _take_part(config: Config, link: Link, show: Show) -> None:
-    cluster = link.topology
+def _run_task(config: Config, channel: Channel, show: Show) -> None:
+    cluster = channel.topology
     log.info(
         "This is %s, one of %s under --strategy %s.", cluster.me, count(len(cluster.tasks), "task"), cluster.strategy
     )
-    link.join()
-    # How a run is spread out must not make it another run.
+    channel.join()
+    # The cluster flags are no part of a run's identity, so it resumes with any number of workers.
     own = {each.name for each in options_of(ClusterOptions)}
     config = dataclasses.replace(config, given={name: value for name, value in config.given.items() if name not in own})
-    if link.leads and config.data.auto_input_dataset:
+    if channel.is_chief and config.data.auto_input_dataset:
         with_auto_split(config.data)  # before the others, who may share its disk
     fix = "Start each with the same flags and the same installation."
-    link.settle(
-        agreement.of_options(config),
+    channel.agree(
+        agreement.option_facts(config),
         lambda found: agreement.require_same(found, "their settings", fix) and None,
         among=cluster.tasks[1:],
     )
     if cluster.me.job == "ps":
-        _hold_weights(link)
-    if not link.leads:
-        config = _without_chiefs_work(config)
+        _run_parameter_server(channel)
+    if not channel.is_chief:
+        config = _without_chief_options(config)
         if not cluster.on_loopback:  # the home folder may be on a network's disk, where SQLite must not be shared
             os.environ["XDG_CACHE_HOME"] = str(files.cache_folder() / f"worker-{cluster.me.index}")
     config, listings = preflight.check(config)
-    with link.may_fall_silent():
+    with channel.longer_timeout():
         from deepspeech_tf import job
-        from deepspeech_tf.training.distributed import asynchronous, synchronous
+        from deepspeech_tf.training.distributed import parameter_server, synchronous
+        from deepspeech_tf.training.distributed.engine import DistributedEngine
 
-    own_pace = asynchronous.Coordinator if link.leads else asynchronous.Worker
-    member = synchronous.InStep if cluster.strategy == SYNCHRONOUS else own_pace
-    if link.leads:
-        job.run(config, listings, show, member(link))
+    if cluster.strategy == SYNCHRONOUS:
+        engine: DistributedEngine = synchronous.SynchronousEngine(channel)
     else:
-        member(link).serve(config, listings)
+        engine = parameter_server.ChiefEngine(channel) if channel.is_chief else parameter_server.WorkerEngine(channel)
+    if channel.is_chief:
+        job.run(config, listings, show, engine)
+    else:
+        engine.serve(config, listings)
 
 
-def _without_chiefs_work(config: Config) -> Config:
-    """So that a worker needs none of the files for it."""
+def _without_chief_options(config: Config) -> Config:
+    """A worker neither tests nor writes summaries, so it must not need those files."""
     return dataclasses.replace(
         config,
         data=dataclasses.replace(config.data, test_files=()),
@@ -131,11 +133,11 @@ def _without_chiefs_work(config: Config) -> Config:
     )
 
 
-def _hold_weights(link: Link) -> NoReturn:
+def _run_parameter_server(channel: Channel) -> NoReturn:
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    with link.may_fall_silent():
-        from deepspeech_tf.training.distributed import asynchronous
+    with channel.longer_timeout():
+        from deepspeech_tf.training.distributed import parameter_server
 
-        _server = asynchronous.start_server(link.topology)
+        _server = parameter_server.start_server(channel.topology)
     while True:
-        link.receive(link.topology.chief)
+        channel.receive(channel.topology.chief)

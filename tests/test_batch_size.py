@@ -8,14 +8,13 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
-from deepspeech_tf.training.feed import Layout
-from deepspeech_tf.training.fit import search
-from deepspeech_tf.training.host_guard import HostGuard
+from deepspeech_tf.training.batch_size import HostMemoryGuard, search
+from deepspeech_tf.training.batches import BatchConfig
 from deepspeech_tf.training.step import TrainStep
 
 
 def device_for(clips):
-    def trial(size, passes):
+    def trial(size, micro_batches):
         if size > clips:
             raise OutOfMemory("Full.")
 
@@ -24,9 +23,9 @@ def device_for(clips):
 
 @pytest.mark.parametrize("room", [1, 2, 7, 33, 100])
 def test_search_finds_a_size_that_fits_and_is_not_wasteful(room):
-    auto = search(Layout(AUTO, 0, 1, 1), 512, device_for(room))
+    auto = search(BatchConfig(AUTO, 0, 1, 1), 512, device_for(room))
     assert 0.7 * room <= auto.batch_size <= room
-    split = search(Layout(128, 0, 1, 3), 128, device_for(room))
+    split = search(BatchConfig(128, 0, 1, 3), 128, device_for(room))
     assert (split.update_size, room / 2 <= np.ceil(128 / split.splits) <= room) == ("384", True)
 
 
@@ -34,12 +33,12 @@ def test_search_finds_a_size_that_fits_and_is_not_wasteful(room):
 def test_on_a_cpu_no_trial_takes_more_memory_than_allowed():
     clip_bytes, tried = 40 * 2**20, []
 
-    def trial(size, passes):
+    def trial(size, micro_batches):
         tried.append(size)
         np.ones(size * clip_bytes, np.uint8)
 
-    guard = HostGuard(trial, machine.resident_bytes() + 12 * clip_bytes)
-    assert 8 <= search(Layout(AUTO, 0, 1, 1), 512, guard).batch_size <= 12
+    guard = HostMemoryGuard(trial, machine.resident_bytes() + 12 * clip_bytes)
+    assert 8 <= search(BatchConfig(AUTO, 0, 1, 1), 512, guard).batch_size <= 12
     assert max(tried) <= 12
 
 
@@ -55,10 +54,10 @@ def card(monkeypatch):
     """A device that holds so many clips, and fails as a GPU does."""
     room, call = {"clips": 99, "until_step": 99}, TrainStep.__call__
 
-    def limited(step, passes, number, *more, **named):
-        if len(passes[0][0].batch.lengths) > room["clips"] or number >= room["until_step"]:
+    def limited(step, micro_batches, number, *more, **named):
+        if len(micro_batches[0][0].batch.lengths) > room["clips"] or number >= room["until_step"]:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
-        return call(step, passes, number, *more, **named)
+        return call(step, micro_batches, number, *more, **named)
 
     monkeypatch.setattr(TrainStep, "__call__", limited)
     return room
@@ -68,10 +67,10 @@ def weights(folder):
     return stored(folder).model.weights["lstm/kernel"]
 
 
-def test_rehearsal_changes_nothing_and_parts_give_the_same_updates(train, card, tmp_path):
+def test_dry_run_changes_nothing_and_parts_give_the_same_updates(train, card, tmp_path):
     assert "heaviest batch fits" in train("whole").err
-    assert "heaviest batch" not in train("unrehearsed", "--skip_batch_test").err
-    assert np.array_equal(weights(tmp_path / "whole"), weights(tmp_path / "unrehearsed"))
+    assert "heaviest batch" not in train("untried", "--skip_batch_test").err
+    assert np.array_equal(weights(tmp_path / "whole"), weights(tmp_path / "untried"))
     assert (
         "4 clips: 2 clips x 1 replica x 2 accumulated"
         in train("summed", "--train_batch_size", 2, "--gradient_accumulation", 2).err

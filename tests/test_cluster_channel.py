@@ -15,36 +15,36 @@ from helpers import DATA, script
 
 pytestmark = needs_linux
 
-# A member whose work is the code that it is given.
-MEMBER = """
+# A worker whose work is the code that it is given.
+WORKER = """
 import os, sys, time
 from deepspeech_tf.training.distributed import topology
 from deepspeech_tf.training.distributed import watchdog
-from deepspeech_tf.training.distributed.link import Link
+from deepspeech_tf.training.distributed.channel import Channel
 from deepspeech_tf.config.cluster import ClusterOptions
 
 options = ClusterOptions("multi_worker", worker_timeout=2)
-link = Link(topology.find(options, os.environ), options)
-link.join()
-dog = watchdog.Watchdog(link)
-link.settle(0, lambda found: None)
+channel = Channel(topology.find(options, os.environ), options)
+channel.join()
+dog = watchdog.Watchdog(channel)
+channel.agree(0, lambda found: None)
 print("joined", flush=True)
 exec(sys.argv[1])
-link.settle(0, lambda found: None)
-if link.leads:
-    link.end("", 0)
-    link.exit(0)
+channel.agree(0, lambda found: None)
+if channel.is_chief:
+    channel.shut_down("", 0)
+    channel.exit(0)
 time.sleep(600)
 """
 FOR_EVER = "time.sleep(600)"
 
 
 @pytest.fixture
-def members(start):
+def workers(start):
     def run(*work):
         cluster = {"worker": addresses(len(work))}
         processes = [
-            start([sys.executable, "-c", MEMBER, code], TF_CONFIG=tf_config(cluster, "worker", index))
+            start([sys.executable, "-c", WORKER, code], TF_CONFIG=tf_config(cluster, "worker", index))
             for index, code in enumerate(work)
         ]
         for process in processes:
@@ -67,35 +67,37 @@ def train(start, tmp_path):
     ("victim", "number", "words"),
     [(2, signal.SIGKILL, "has died"), (1, signal.SIGSTOP, "is frozen"), (0, signal.SIGSTOP, "is frozen")],
 )
-def test_a_lost_process_is_named_by_all_the_others(members, victim, number, words):
-    processes = members(*[FOR_EVER] * 3)
+def test_a_lost_process_is_named_by_all_the_others(workers, victim, number, words):
+    processes = workers(*[FOR_EVER] * 3)
     processes.pop(victim).send_signal(number)
     for process in processes:
         process.ends_with(1, f"Error: Worker {victim} (127.0.0.1:", words)
 
 
-def test_of_two_that_are_stuck_the_one_that_keeps_the_other_waiting_is_named(members):
-    work = "for wait in 0, 0, 600:\n with dog.over(watchdog.{}): time.sleep(wait)"
-    for process in members(work.format("EXCHANGING"), work.format("READING")):
+def test_of_two_that_are_stuck_the_one_that_keeps_the_other_waiting_is_named(workers):
+    work = "for wait in 0, 0, 600:\n with dog.watch(watchdog.{}): time.sleep(wait)"
+    for process in workers(work.format("EXCHANGING"), work.format("READING")):
         process.ends_with(1, "Error: Worker 1 (127.0.0.1:", "is stuck: it has been reading its clips")
 
 
-def test_an_exchange_that_hangs_with_all_alive_is_named(members):
-    work = "for wait in 0, 0, 600:\n with dog.over(watchdog.EXCHANGING): time.sleep(wait)"
-    for process in members(work, work):
+def test_an_exchange_that_hangs_with_all_alive_is_named(workers):
+    work = "for wait in 0, 0, 600:\n with dog.watch(watchdog.EXCHANGING): time.sleep(wait)"
+    for process in workers(work, work):
         process.ends_with(1, "is stuck: it has been exchanging a step", "NCCL_SOCKET_IFNAME")
 
 
-def test_long_work_is_not_taken_for_a_freeze(members):
-    loading = "import ctypes\nwith link.may_fall_silent(): ctypes.PyDLL(None).sleep(4)"  # which keeps Python's lock
-    compiling = "with dog.over(watchdog.COMPUTING): time.sleep(4)"
-    waiting = "for wait in 0, 0, 4:\n with dog.over(watchdog.EXCHANGING): time.sleep(wait)"
-    for process in members("time.sleep(4)", waiting, compiling, loading):
+def test_long_work_is_not_taken_for_a_freeze(workers):
+    loading = "import ctypes\nwith channel.longer_timeout(): ctypes.PyDLL(None).sleep(4)"  # which keeps Python's lock
+    compiling = "with dog.watch(watchdog.COMPUTING): time.sleep(4)"
+    waiting = "for wait in 0, 0, 4:\n with dog.watch(watchdog.EXCHANGING): time.sleep(wait)"
+    for process in workers("time.sleep(4)", waiting, compiling, loading):
         process.ends_with(0)
 
 
-def test_a_failure_elsewhere_lets_a_save_finish(members):
-    chief, _ = members("with link.undisturbed: time.sleep(3); print('saved', flush=True)", "time.sleep(1); os._exit(9)")
+def test_a_failure_elsewhere_lets_a_save_finish(workers):
+    chief, _ = workers(
+        "with channel.exit_lock: time.sleep(3); print('saved', flush=True)", "time.sleep(1); os._exit(9)"
+    )
     chief.ends_with(1, "saved", "has died")
 
 

@@ -1,50 +1,49 @@
-"""A run's account of its start, its end and its tests, in metrics.jsonl and in words."""
+"""Record a run's start, end and tests in metrics.jsonl, and sum the run up for the user."""
 
 import dataclasses
 from pathlib import Path
 from typing import Any
 
 from deepspeech_tf.checkpoints import runlog
-from deepspeech_tf.config.models import describe_network, is_recurrent
-from deepspeech_tf.console import count, duration, log
+from deepspeech_tf.console import count, log
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.runtime import kernel_name
 from deepspeech_tf.inference import scoring
 from deepspeech_tf.inference.scoring import Evaluation
-from deepspeech_tf.models.build import count_parameters
 from deepspeech_tf.tools.report.run import read_runs
-from deepspeech_tf.training.crew import Crew
-from deepspeech_tf.training.loop import Trainer
-from deepspeech_tf.training.meter import Meter
+from deepspeech_tf.training.engine import Engine
+from deepspeech_tf.training.monitor import Monitor
 
 _WORST_CLIPS_RECORDED = 20
 
 
-def record_start(folder: Path, crew: Crew, trainer: Trainer) -> None:
-    setup = crew.setup
-    progress, devices = setup.progress, setup.runtime
+def record_start(folder: Path, engine: Engine) -> None:
+    setup, progress, runtime = engine.setup, engine.setup.progress, engine.runtime
+    sets = [_facts(clips, setup.spec.trained_on) for clips in setup.validation_sets]
     runlog.append(
         folder,
         "start",
         epoch=progress.epoch,
         step=progress.step,
-        last_epoch=trainer.last_epoch,
+        last_epoch=setup.last_epoch,
         versions=runlog.package_versions(),
-        visible_devices=devices.visible,
-        devices=crew.devices,
+        visible_devices=runtime.visible,
+        devices=engine.devices,
         strategy=setup.config.cluster.wanted or None,
-        network=describe_network(setup.spec.model),
-        lstm_kernel=kernel_name(crew.on_gpu) if is_recurrent(setup.spec.model) else None,
-        precision=crew.precision,
-        parameters=count_parameters(setup.model),
+        network=setup.spec.family.describe(),
+        lstm_kernel=kernel_name(engine.on_gpu) if setup.spec.family.recurrent_kind else None,
+        precision=engine.precision,
+        parameters=setup.parameters,
         source=progress.source[0] if progress.source else None,
-        train_clips=len(trainer.clips),
-        train_audio_seconds=float(trainer.clips.seconds.sum()),
-        sets=[_facts(clips, setup.spec.trained_on) for clips in setup.corpus.with_role("dev", "metrics")],
-        warnings=[devices.warning] if devices.warning else [],
+        train_clips=len(setup.train_clips),
+        train_audio_seconds=float(setup.train_clips.seconds.sum()),
+        sets=sets,
+        warnings=[runtime.warning] if runtime.warning else [],
     )
+    if setup.config.training.best_by == "wer" and any(each["role"] == "dev" and not each["has_words"] for each in sets):
+        log.warning("The dev text has no spaces between its words, so --best_by cer would choose better than wer.")
 
 
 def _facts(clips: ClipSet, trained_on: TrainingData) -> dict[str, Any]:
@@ -60,15 +59,18 @@ def _facts(clips: ClipSet, trained_on: TrainingData) -> dict[str, Any]:
     return {**about, "notes": list(scoring.caveats(about))}
 
 
-def record_stop(folder: Path, crew: Crew, meter: Meter, reason: str) -> None:
-    progress, steady = crew.setup.progress, meter.steady
-    meter.name_outliers(meter.roster)
+def record_stop(folder: Path, engine: Engine, monitor: Monitor) -> None:
+    progress, options = engine.setup.progress, engine.setup.config.training
+    reason = f"it reached --epochs {options.epochs}"
+    if progress.stopped_early:
+        reason = (
+            f"the dev loss has not fallen by --es_min_delta {options.es_min_delta:g} for --es_epochs "
+            f"{options.es_epochs} (--early_stop)"
+        )
     (run,) = read_runs([folder])
     warnings = []
-    if run.best.get("dev_cer") == run.best.get("dev_wer") == 1 and not crew.setup.corpus.with_role("test"):
+    if run.best.get("dev_cer") == run.best.get("dev_wer") == 1 and not engine.setup.corpus.with_role("test"):
         warnings.append(f"Every dev result is empty, or has no character right. {scoring.WHY_NOTHING_IS_WRITTEN}")
-    said = {"reason": reason, "hint": meter.hint, "outliers": list(meter.outliers.values()), "warnings": warnings}
-    runlog.append(folder, "stop", epoch=progress.epoch, step=progress.step, **said)
     log.info("Training stopped after %s, since %s.", count(progress.epoch, "epoch"), reason)
     if progress.best_score:
         figure = progress.best_score[0]
@@ -85,14 +87,9 @@ def record_stop(folder: Path, crew: Crew, meter: Meter, reason: str) -> None:
             )
     for warning in warnings:
         log.warning("%s", warning)
-    if steady.batches:
-        log.info(
-            "Steady steps took %s at %.1f audio s/s, %.0f%% of it waiting for input, on %s in %s.",
-            *(duration(steady.seconds), steady.audio_seconds / steady.seconds),
-            *(100 * steady.input_wait_seconds / steady.seconds, ", ".join(crew.devices), crew.precision),
-        )
-    if len(meter.roster) > 1:
-        log.info("%s", meter.roster.table())
+    monitor.end_run(engine.devices, engine.precision)
+    advice = {"hint": monitor.hint, "outliers": list(monitor.outliers.values()), "warnings": warnings}
+    runlog.append(folder, "stop", epoch=progress.epoch, step=progress.step, reason=reason, **advice)
 
 
 def record_test(folder: Path, evaluation: Evaluation, checkpoint: str, decoder: Decoder) -> None:

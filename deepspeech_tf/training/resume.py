@@ -1,6 +1,6 @@
 """Where training starts: from the save folder's last checkpoint, from another model, or from scratch.
 
-Deciding changes nothing on disk.
+Nothing here changes a file.
 """
 
 import hashlib
@@ -24,11 +24,12 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.training import data_history
 from deepspeech_tf.training.progress import Progress, Tally
 
+# Resuming without these would train in quite another way, so it is an error and not a warning.
 _METHOD = ("optimizer", "lr_schedule", "train_batch_seconds", "augment", "speed_factors", "best_by", "average_best")
 
 
 @dataclass
-class Origin:
+class InitialState:
     spec: ModelSpec
     progress: Progress
     resumed: Checkpoint | None = None
@@ -40,11 +41,11 @@ class Origin:
         return self.resumed is not None or (self.transfer is not None and not self.transfer.drop)
 
 
-def decide(config: Config, listings: Sequence[Listing]) -> Origin:
+def initial_state(config: Config, listings: Sequence[Listing]) -> InitialState:
     store, which = CheckpointStore(config.save_dir), config.saving.load_train
     separate = config.loads_elsewhere
     if separate and which != "init" and not sources.holds_model(config.load_dir):
-        sources.open_model(config.load_dir, "auto")  # raises, with the best account of what is there
+        sources.open_model(config.load_dir, "auto")  # raises, with the fullest description of what is there
     if store.paths():
         last = store.open("last", with_optimizer=True)
         finished = store.finished_with(last)
@@ -68,7 +69,7 @@ def _new_progress(config: Config) -> Progress:
     return Progress(config.optimizer.learning_rate, config.optimizer.learning_rate, command=_command_id(config))
 
 
-def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> Origin:
+def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> InitialState:
     which = config.saving.load_train
     for name, value in vars(config.transfer).items():
         if value:
@@ -81,7 +82,7 @@ def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -
     why = "--load_train is init" if which == "init" else f"{config.save_dir} holds no checkpoint"
     log.info("Training from scratch, since %s.", why)
     alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
-    return Origin(ModelSpec(config.model, config.features, alphabet), _new_progress(config))
+    return InitialState(ModelSpec(config.model, config.features, alphabet), _new_progress(config))
 
 
 def _needs_own_folder(config: Config) -> UserError:
@@ -91,7 +92,7 @@ def _needs_own_folder(config: Config) -> UserError:
     )
 
 
-def _from_source(config: Config, listings: Sequence[Listing], separate: bool) -> Origin:
+def _from_source(config: Config, listings: Sequence[Listing], separate: bool) -> InitialState:
     options, path = config.transfer, config.load_dir
     if options.drop_source_layers and not separate:
         raise _needs_own_folder(config)
@@ -125,12 +126,12 @@ def _from_source(config: Config, listings: Sequence[Listing], separate: bool) ->
     log.info("Starting from %s. The step count, the rate and the optimiser start afresh.", model.description)
     progress = _new_progress(config)
     progress.source, progress.dropped_layers = sources.source_paths(config), drop
-    return Origin(spec, progress, transfer=Transfer(model, drop, shared_with))
+    return InitialState(spec, progress, transfer=Transfer(model, drop, shared_with))
 
 
 def _resume(
     config: Config, store: CheckpointStore, last: Checkpoint, separate: bool, finished: bool, same_run: bool
-) -> Origin:
+) -> InitialState:
     progress = Progress.from_stored(last.progress)
     _check_same_source(config, progress, separate)
     spec = sources.spec_of(last.model, config, sources.same_alphabet(last.model, store.folder, config))
@@ -140,9 +141,9 @@ def _resume(
         progress.run_start_epoch = progress.epoch
         if progress.stopped_early:
             progress.stopped_early, progress.epochs_without_progress = False, 0
+        more = "more" if config.counts_hours else f"{config.training.epochs} more"
         log.info(
-            "The run in %s has finished, after %s. Training %smore.",
-            *(store.folder, count(progress.epoch, "epoch"), f"{config.training.epochs} " * (not config.counts_hours)),
+            "The run in %s has finished, after %s. Training %s.", store.folder, count(progress.epoch, "epoch"), more
         )
     if config.saving.load_train == "best" and not same_run:
         last = store.open("best", with_optimizer=True)
@@ -152,9 +153,9 @@ def _resume(
     log.info("Resuming from %s%s.", last.model.description, within)
     if progress.dropped_layers and config.transfer.drop_source_layers:
         log.info("Layers were dropped when this run began, and are not dropped again.")
-    _settle_rate(config, progress, same_run)
+    _choose_rate(config, progress, same_run)
     progress.command = _command_id(config)
-    return Origin(spec, progress, resumed=last, was_finished=finished)
+    return InitialState(spec, progress, resumed=last, was_finished=finished)
 
 
 def _check_same_source(config: Config, progress: Progress, separate: bool) -> None:
@@ -207,7 +208,7 @@ def _check_same_method(config: Config, store: CheckpointStore) -> None:
         log.warning("This command lacks flags that the run was trained with. That changes %s.", ", ".join(changes))
 
 
-def _settle_rate(config: Config, progress: Progress, same_run: bool) -> None:
+def _choose_rate(config: Config, progress: Progress, same_run: bool) -> None:
     typed = config.given.get("learning_rate", progress.initial_learning_rate)
     forced = config.optimizer.force_initialize_learning_rate and not same_run
     if forced or typed != progress.initial_learning_rate:
