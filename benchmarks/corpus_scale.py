@@ -82,7 +82,7 @@ def resident_mb() -> float:
 def start_up(corpus: Path) -> dict[str, float]:
     """All that `train` does to a corpus before its first step, and the plans of three epochs."""
     options, before, start = DataOptions(train_files=(str(corpus),)), resident_mb(), time.process_time()
-    listings = read_listings(options, normalize_text=False)
+    listings = read_listings(options)
     (clips,) = check_corpus(
         listings, alphabet_from_data(listings), FeatureOptions(), options, folder=corpus.parent
     ).sets
@@ -124,7 +124,7 @@ def cache_rate(folder: Path) -> float:
     """Audio seconds of MFCCs that the cache gives for each second of CPU time."""
     samples, options = read_csv(str(folder / "clips.csv")), FeatureOptions()
     seconds = [soundfile.info(sample.path).duration for sample in samples]
-    frame = bytes(4 * options.feature_size)
+    frame = bytes(4 * options.extractor.size)
     with contextlib.closing(ClipCache(folder / "features.sqlite", "")) as cache:
         frames = (int(each * RATE / options.hop_samples) for each in seconds)
         cache.put((sample, frame * count) for sample, count in zip(samples, frames, strict=True))

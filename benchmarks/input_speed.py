@@ -40,7 +40,7 @@ PLANNED_EPOCHS = 10
 
 def opened(csv: str, folder: Path | None = None, **options: object) -> tuple[ClipSet, Pipeline]:
     config = Config.of(train_files=csv, **options)
-    listings = read_listings(config.data, False)
+    listings = read_listings(config.data)
     spec = ModelSpec(config.model, config.features, build_alphabet(transcripts(listings)))
     clips = check_corpus(listings, spec.alphabet, config.features, config.data).sets[0]
     return clips, Pipeline(spec, config.data, config.augmentation, folder)

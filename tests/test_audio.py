@@ -7,7 +7,6 @@ import soundfile
 
 from corpora import demo_rows
 from deepspeech_tf.config.features import FeatureOptions
-from deepspeech_tf.data import features
 from deepspeech_tf.data.audio.reading import AudioError, read_audio
 from helpers import ORIGINAL, needs_shared
 
@@ -85,8 +84,8 @@ def test_mfccs_equal_tensorflows_ops(options):
     expected = tf.raw_ops.Mfcc(
         spectrogram=power, sample_rate=rate, upper_frequency_limit=rate / 2, dct_coefficient_count=26
     )[0]
-    assert features.count_frames(len(samples), options) == len(expected)
-    np.testing.assert_allclose(features.mfcc(samples, options), expected, atol=1e-4)
+    assert options.extractor.count_frames(len(samples)) == len(expected)
+    np.testing.assert_allclose(options.extractor(samples), expected, atol=1e-4)
 
 
 def test_spectrogram_equals_tensorflow_ios():
@@ -94,7 +93,7 @@ def test_spectrogram_equals_tensorflow_ios():
     from deepspeech_tf.data.silence import tensorflow_io
 
     samples = read_audio(demo_rows(1)[0][0], 16000).samples
-    ours = features.magnitude_spectrogram(samples, FeatureOptions())
+    ours = FeatureOptions().extractor.magnitudes(samples)
     theirs = tensorflow_io().audio.spectrogram(samples, nfft=512, window=512, stride=320)
     np.testing.assert_allclose(ours, theirs[: len(ours)], atol=1e-4)
 
@@ -104,4 +103,4 @@ def test_spectrogram_equals_tensorflow_ios():
 def test_mfccs_equal_deepspeechs(clip):
     samples = read_audio(ORIGINAL / "wav" / f"{clip}.wav", 16000).samples
     golden = np.load(ORIGINAL / "golden" / "plain.npz")[f"{clip}.mfcc"]
-    np.testing.assert_allclose(features.mfcc(samples, FeatureOptions()), golden, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(FeatureOptions().extractor(samples), golden, atol=1e-4, rtol=0)

@@ -9,7 +9,6 @@ from corpora import demo_rows
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.features import FeatureOptions
-from deepspeech_tf.data import features
 from deepspeech_tf.data.audio.reading import read_audio
 from deepspeech_tf.data.augment import Augmenter, speed
 from deepspeech_tf.data.augment.context import Context
@@ -20,7 +19,7 @@ from helpers import DATA
 SPEECH = read_audio(demo_rows(1)[0][0], 16000).samples
 MFCC = FeatureOptions()
 LOGMEL = FeatureOptions(feature_type="logmel", feature_normalization="band", feature_win_len=20, feature_win_step=10)
-POWER = features.magnitude_spectrogram(SPEECH, MFCC).astype(np.float32) ** 2
+POWER = MFCC.extractor.magnitudes(SPEECH).astype(np.float32) ** 2
 
 
 def applied(text, values, options=MFCC, seed=0):
@@ -98,7 +97,7 @@ def test_tempo_keeps_to_max_time():
 @pytest.mark.parametrize("feature_type", ["logmel", "spectrogram"])
 def test_pitch_of_cached_features_moves_a_tone_where_a_higher_tone_lies(feature_type):
     options = FeatureOptions(feature_type=feature_type)
-    low, high = (features.extract(tone(hz), options) for hz in (2000, 2500))
+    low, high = (options.extractor(tone(hz)) for hz in (2000, 2500))
     assert applied("pitch[pitch=1.25]", low, options)[5].argmax() == high[5].argmax() != low[5].argmax()
 
 
@@ -165,7 +164,7 @@ def test_spec_augment_warps_within_its_reach_and_keeps_the_order():
 @pytest.mark.parametrize("text", ["spec_augment", "frequency_mask", "time_mask"])
 def test_masks_on_unnormalised_bands_are_not_loud(text):
     options = FeatureOptions(feature_type="logmel")
-    quiet = features.extract(SPEECH / 1000, options)
+    quiet = options.extractor(SPEECH / 1000)
     masked = applied(text, quiet, options)
     assert masked.max() <= quiet.max() < 0
     assert not np.array_equal(masked, quiet)
@@ -187,8 +186,8 @@ def test_speed_moves_the_pitch():
 @given(st.integers(1, 9000), st.floats(0.5, 2), st.sampled_from([MFCC, LOGMEL]))
 def test_speed_gives_exactly_the_frames_foretold(extra_samples, factor, options):
     samples = SPEECH[: options.window_samples + extra_samples]
-    foretold = speed.frames_at(np.array([features.count_frames(len(samples), options)]), factor, options)
-    assert features.count_frames(len(speed.played_at(samples, factor, options)), options) == foretold[0]
+    foretold = speed.frames_at(np.array([options.extractor.count_frames(len(samples))]), factor, options)
+    assert options.extractor.count_frames(len(speed.played_at(samples, factor, options))) == foretold[0]
 
 
 @st.composite
@@ -212,13 +211,13 @@ def augmentations(draw):
     st.sampled_from([0, 1]),
 )
 def test_any_chain_gives_finite_features_that_fit_the_text_and_repeat(texts, options, frames, loudness):
-    samples = SPEECH[4000:][: features.samples_for(frames, options)] * loudness
+    samples = SPEECH[4000:][: options.extractor.samples_for(frames)] * loudness
     samples.flags.writeable = False
     augmenter, needed = Augmenter(AugmentationOptions(tuple(texts)), options), (frames + 1) // 2
     first, second = (
         chain.finish(chain.extract(samples)) for chain in (augmenter.draw(1, 2, 3, 0.5, needed) for _ in range(2))
     )
-    assert (first.dtype, first.shape[1]) == (np.float32, options.feature_size)
+    assert (first.dtype, first.shape[1]) == (np.float32, options.extractor.size)
     assert needed <= len(first) <= frames * augmenter.longest_stretch + 1e-6
     assert np.isfinite(first).all()
     assert np.array_equal(first, second)

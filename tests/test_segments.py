@@ -138,6 +138,14 @@ def test_bad_times_are_refused_with_their_line(tmp_path, columns, cells, advice)
         rows_of(tmp_path, f"wav_filename,transcript,{columns}\na.wav,a,{cells}\n")
 
 
+def test_rows_with_one_time_run_to_the_files_edge_and_are_counted(cli, tmp_path):
+    (tmp_path / "a.wav").write_bytes(recording("wav"))
+    (tmp_path / "set.csv").write_text("wav_filename,transcript,start,end\na.wav,a,,2\na.wav,b,4,\n")
+    result = cli("check_data", "--train_files", tmp_path / "set.csv")
+    assert "2 clips of 2.0 to 3.0 s" in result.out
+    assert "2 rows with only one of start and end, first on line 2" in result.err
+
+
 @pytest.mark.parametrize("name", ["two\nlines.wav", "two\rlines.wav", "=cmd.wav", "~", " a.wav", 'say "a", b.wav'])
 def test_any_name_and_speaker_are_read_back_and_are_no_formula(tmp_path, name):
     (tmp_path / name).write_bytes(recording("wav"))
@@ -156,6 +164,7 @@ def test_noise_may_be_segments(tmp_path):
     np.testing.assert_allclose(track, 0.25, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_training_on_segments_equals_training_on_the_clips(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sounds = [samples_of(path) for path, _ in demo_rows(5)]

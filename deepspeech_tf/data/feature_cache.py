@@ -33,7 +33,7 @@ def _entry(sample: Sample, factor: float) -> Sample:
 
 def _settings(options: FeatureOptions, trimmed: bool) -> str:
     """Entries are keyed by this text. If it changed, those already stored would stay on disk unused."""
-    kind = f"logmel {options.n_mels}" if options.feature_type == "logmel" else options.feature_type
+    kind = " ".join([options.extractor.name, *(str(getattr(options, flag)) for flag in options.extractor.flags)])
     if options.feature_normalization != "none":
         kind += f" normalized={options.feature_normalization}"
     return (
@@ -49,7 +49,7 @@ def _size(num_bytes: float) -> str:
 class FeatureCache:
     def __init__(self, path: Path, options: FeatureOptions, trimmed: bool) -> None:
         self.path = path
-        self._feature_size = options.feature_size
+        self._feature_size = options.extractor.size
         self._cache = ClipCache(path, _settings(options, trimmed))
         self._has_room = True
 

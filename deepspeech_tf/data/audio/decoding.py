@@ -220,7 +220,7 @@ def _gathered(frames: Iterable[av.AudioFrame]) -> Iterator[Any]:
         yield fifo.read()
 
 
-def _values(frame: av.AudioFrame) -> np.ndarray:
+def _values(frame: Any) -> np.ndarray:
     """[channels, samples]. Unlike `to_ndarray`, it makes no copy of a single plane."""
     channels = frame.layout.nb_channels
     if frame.format.is_planar and channels > 1:

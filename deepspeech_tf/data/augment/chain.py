@@ -10,7 +10,6 @@ import numpy as np
 
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.features import FeatureOptions
-from deepspeech_tf.data import features
 from deepspeech_tf.data.augment import speed, syntax
 from deepspeech_tf.data.augment.context import BANDS, BEFORE_CACHE, CLIP, FEATURES, SIGNAL, SPECTROGRAM, STAGES, Context
 from deepspeech_tf.data.augment.waveform import Sounds
@@ -35,7 +34,7 @@ class Chain:
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
         alter_power = (lambda power: self._apply(power, SPECTROGRAM)) if self._has(SPECTROGRAM) else None
-        return features.extract(self._apply(samples, CLIP, SIGNAL), self._options, alter_power)
+        return self._options.extractor(self._apply(samples, CLIP, SIGNAL), alter_power)
 
     def finish(self, matrix: np.ndarray) -> np.ndarray:
         """Apply the augmentations that work on features, cached or fresh."""

@@ -9,7 +9,6 @@ from deepspeech_tf.data.augment.chain import Augmenter
 from deepspeech_tf.data.augment.context import FEATURES, SIGNAL, SPECTROGRAM
 from deepspeech_tf.data.augment.syntax import Augmentation
 from deepspeech_tf.data.augment.waveform import LOWEST_BITRATE
-from deepspeech_tf.data.features import fft_size
 
 
 def check(options: AugmentationOptions, features: FeatureOptions) -> None:
@@ -49,12 +48,12 @@ def _doubts(each: Augmentation, features: FeatureOptions) -> Iterator[str]:
     elif name == "tempo" and 0 < most["max_time"] < 1000:
         yield f"max_time is in ms, so {most['max_time']:g} squeezes nearly every clip. Try max_time=15000."
     elif name == "frequency_mask":
-        bands = fft_size(features) // 2 + 1 if each.stage(features) == SPECTROGRAM else features.feature_size
+        bands = features.extractor.fft_size // 2 + 1 if each.stage(features) == SPECTROGRAM else features.extractor.size
         if most["n"] * most["size"] >= bands:
             yield f"its masks can hide all {bands} bands. Lower n or size."
     elif name == "spec_augment":
-        if most["freq_masks"] and most["freq_width"] >= features.feature_size:
-            yield f"one mask can hide nearly all {features.feature_size} bands. Lower freq_width."
+        if most["freq_masks"] and most["freq_width"] >= features.extractor.size:
+            yield f"one mask can hide nearly all {features.extractor.size} bands. Lower freq_width."
         if (most["time_masks"] or most["time_masks_per_second"]) and 0 < most["time_width"] < features.feature_win_step:
             yield f"time_width is in ms, and {most['time_width']:g} is less than a frame, so no time is masked."
         if 0 < most["warp"] < features.feature_win_step:

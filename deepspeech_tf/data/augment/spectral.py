@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from deepspeech_tf.data import features
 from deepspeech_tf.data.augment.context import BANDS, Context
 
 
@@ -27,8 +26,8 @@ def tempo(values: np.ndarray, clip: Context, factor: float, max_time: float) -> 
 
 def pitch(values: np.ndarray, clip: Context, pitch: float) -> np.ndarray:
     bands = values.shape[1]
-    if clip.stage == BANDS and clip.options.feature_type == "logmel":
-        centres = features.band_centres_hz(clip.options)
+    centres = clip.options.extractor.band_centres_hz
+    if clip.stage == BANDS and centres is not None:
         stretched = _interpolated(values.T, np.interp(centres / pitch, centres, np.arange(bands)))
     else:
         stretched = _resized(values.T, max(1, int(bands * pitch)))[:bands]

@@ -8,7 +8,6 @@ import soxr
 
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.data.augment.ranges import Parameter
-from deepspeech_tf.data.features import count_frames, samples_for
 from deepspeech_tf.errors import UserError
 
 _FACTOR = Parameter("1", 0.5, 2, fixed=True)
@@ -40,9 +39,9 @@ def played_at(samples: np.ndarray, factor: float, options: FeatureOptions) -> np
     """Gives exactly the frames that `frames_at` foretells, so that batches can be planned without the audio."""
     if factor == 1:
         return samples
-    frames = frames_at(np.array([count_frames(len(samples), options)]), factor, options)[0]
+    frames = frames_at(np.array([options.extractor.count_frames(len(samples))]), factor, options)[0]
     rate = options.audio_sample_rate
-    return soxr.resample(samples, rate * factor, rate)[: samples_for(int(frames), options)]
+    return soxr.resample(samples, rate * factor, rate)[: options.extractor.samples_for(int(frames))]
 
 
 def draw_factors(factors: tuple[float, ...], usable: np.ndarray, chances: np.ndarray) -> np.ndarray:

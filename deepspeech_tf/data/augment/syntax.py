@@ -27,7 +27,7 @@ class Augmentation:
         return KINDS[self.name]
 
     def stage(self, options: FeatureOptions) -> str:
-        after_cache = self.domain == SPECTROGRAM and self.kind.suits_bands and options.feature_type != "mfcc"
+        after_cache = self.domain == SPECTROGRAM and self.kind.suits_bands and options.extractor.has_bands
         return BANDS if after_cache else self.domain
 
     def __str__(self) -> str:

@@ -16,7 +16,6 @@ from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet
-from deepspeech_tf.data.features import count_frames
 from deepspeech_tf.data.manifests.characters import UnknownCharacters
 from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
 from deepspeech_tf.data.manifests.csv import csv_line
@@ -104,7 +103,7 @@ def _check_set(
         else:
             usable.append(index)
             lengths.append(result.num_samples)
-            frames.append(count_frames(result.num_samples, features))
+            frames.append(features.extractor.count_frames(result.num_samples))
             content_ids.append(result.content_id)
             bandwidths.append(result.bandwidth_hz)
             if result.missing_ms:
@@ -137,7 +136,7 @@ def _fitted(
         return probe
     if not sample.transcript:
         return Fault("without a transcript", "its transcript is empty")
-    frames = count_frames(probe.num_samples, features)
+    frames = features.extractor.count_frames(probe.num_samples)
     if frames > 2 * len(labels) * stride:  # enough even if every label is doubled, which saves counting
         return probe
     needed = max(1, frames_needed(labels))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from deepspeech_tf import files
-from deepspeech_tf.console import log
+from deepspeech_tf.console import count, log
 from deepspeech_tf.data import text
 from deepspeech_tf.data.manifests.sample import Sample, seconds_text
 from deepspeech_tf.errors import UserError
@@ -31,7 +31,7 @@ _TIME = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,6}):)?((?:\d{1,12}\.?\d*|\.\d+)(?:e
 
 def _seconds(cell: str) -> float | None:
     """Reads 75.5, 75,5, 1:15.5 or 0:01:15,500. Raises ValueError."""
-    number = text.clean(cell).lower()
+    number = unicodedata.normalize("NFKC", text.clean(cell)).lower()
     if number in _NO_TIME:
         return None
     if "," in number and "." in number:  # the first of them only groups the thousands
@@ -127,6 +127,7 @@ class _Table:
         self._time_columns = (self._column("start"), self._column("end"))
         self._speaker_column = self._column(*_SPEAKER_COLUMNS)
         self._unread_times = "" if "start" in names else next(filter(_LIKE_A_TIME_COLUMN.search, names), "")
+        self._open_ended: list[int] = []  # the lines that give only one of start and end
         self._previous = Sample("", "", "", 0)
         self._header_cells = len(names)
         self._lengths: Counter[int] = Counter()  # of the rows, in cells
@@ -185,9 +186,11 @@ class _Table:
             self.fault(line, f"{error.args[0][:40]!r} is not a time. Give seconds into the file, as 75.5 or 0:01:15.5.")
             return None
         if end is not None and end <= (start or 0):
-            fix = "Give the time at which the segment ends, not its length."
+            fix = "Give the time at which the segment ends, not its length, and use no thousands separator."
             self.fault(line, f"its end, {end_cell}, is not after its start, {start_cell or 0}. {fix}")
             return None
+        if (start is None) != (end is None):
+            self._open_ended.append(line)
         audio = cells[self._audio_column] and _locate(self._folder, cells[self._audio_column])
         speaker = speaker and text.clean(speaker)
         sample = Sample(audio, text.clean(transcript), self._path, line, start=start, end=end, speaker=speaker)
@@ -236,6 +239,13 @@ class _Table:
                         usual,
                         self._delimiter,
                     )
+        if self._open_ended:
+            log.warning(
+                "%s has %s with only one of start and end, first on line %d. The other is the file's own.",
+                self._path,
+                count(len(self._open_ended), "row"),
+                self._open_ended[0],
+            )
         if more := self._num_faults - len(self._faults):
             self._faults.append(f"... and {more:,} more.")
         if self._faults:
