@@ -58,7 +58,7 @@ def read_lines(path: str | Path, newline: str | None = None, longest: int = MAX_
             open(named.fileno(), "rb", closefd=False) as nameless,
             xopen(nameless, "rb", threads=0) as unpacked,
         ):
-            yield from decoded_lines(io.BufferedReader(unpacked), str(path), newline, longest)
+            yield from _decoded_lines(io.BufferedReader(unpacked), str(path), newline, longest)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has exceptions of its own
@@ -83,7 +83,7 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def decoded_lines(file: "io.BufferedReader[Any]", name: str, newline: str | None, longest: int) -> Iterator[str]:
+def _decoded_lines(file: "io.BufferedReader[Any]", name: str, newline: str | None, longest: int) -> Iterator[str]:
     head = file.peek(4096)[:4096]
     for start, what in _NOT_TEXT.items():
         if re.match(start, head, re.DOTALL):

@@ -26,8 +26,8 @@ from deepspeech_tf.data.alphabet import ENGLISH, read_alphabet
 from deepspeech_tf.data.audio.reading import MAX_CLIP_S, read_audio, stream_audio
 from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.data.manifests.sdb import RAW_OPUS
-from deepspeech_tf.decoding.lm import lines
 from deepspeech_tf.decoding.lm.load import load_scorer
+from deepspeech_tf.decoding.lm.sentences import TextFile
 from deepspeech_tf.errors import UserError
 from lm_helpers import make_scorer
 from test_sdb import sdb
@@ -95,7 +95,7 @@ def test_a_large_file_given_as_a_small_one(tmp_path):
 def test_a_gzip_file_that_unpacks_to_an_endless_line(tmp_path):
     (tmp_path / "text.gz").write_bytes(gzip.compress(b"a" * (1 << 20)) * 1024)
     with refused("line 1 is over 20,000,000 characters", megabytes=60):
-        next(lines.read_lines(str(tmp_path / "text.gz")))
+        TextFile(str(tmp_path / "text.gz"))
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))

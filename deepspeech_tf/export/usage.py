@@ -40,10 +40,6 @@ def old_clients_notice(spec: ModelSpec) -> str:
     )
 
 
-def describe_features(spec: ModelSpec) -> str:
-    return spec.extractor.describe()
-
-
 def example(path: str, tflite: bool) -> str:
     """A program that prints the text of clip.wav, as an indented block."""
     program = (_TFLITE if tflite else _SAVED_MODEL).format(path=path, read_clip=_READ_CLIP)
