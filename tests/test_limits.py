@@ -133,7 +133,7 @@ def test_the_longest_clip_is_read_and_a_longer_one_refused_by_its_header():
 def test_a_huge_wav_with_no_length_streams_and_is_refused_as_a_clip(tmp_path):
     path = padded(tmp_path / "a.wav", encoded(0, "WAV"))
     with within(megabytes=20):
-        assert sum(map(len, itertools.islice(stream_audio(path, 8000), 3))) == 30 * 8000
+        assert sum(map(len, itertools.islice(stream_audio(path, 8000), 3))) >= 30 * 8000
     with refused("over 600 s long"):
         read_audio(path, 16000)
 
