@@ -1,4 +1,4 @@
-"""Transcripts: the cleaning that always applies, and the optional normalisation."""
+"""Transcripts: the cleaning that always applies, and what kind each character is. `spelling` has the text rules."""
 
 import re
 import shlex
@@ -10,22 +10,8 @@ from collections.abc import Container, Iterable
 # The joiners U+200C and U+200D stay, since Persian and Indic spelling need them.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\ufeff\u00ad\u2060\u200b\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]")
 _CONTROL = re.compile("[\x00-\x1f\x7f]")
-_JOINERS = "\u200c\u200d"
-# What people type for an apostrophe. The modifier letters U+02BB and U+02BC are letters, and stay.
-_APOSTROPHES = "'\u2019\u2018`\u00b4\u055a"
-_OPENING_QUOTES = _APOSTROPHES + "\u201a\u201b"
-# Punctuation to Unicode, but spelling inside a word: Catalan's middle dot, Hebrew's gershayim, Tibetan's
-# syllable mark.
-_WORD_INTERNAL = "\u00b7\u05f4\u0f0b"
-_GERESH = "\u05f3"  # changes the sound of the Hebrew letter before it, even a word's last
 # Punctuation to Unicode, but read aloud as words. Dropping one would make the transcript wrong.
 SPOKEN_SIGNS = "%&@#\u00a7\u2030\u066a"
-# Ornament inside a word: Arabic's stretching stroke, variation selectors, and Armenian's stress, ! and ?
-_ORNAMENT = re.compile("[\u0640\ufe00-\ufe0f\U000e0100-\U000e01ef\u055b\u055c\u055e]")
-# Ligatures, positional Arabic forms, and full- and half-width forms: other shapes of ordinary characters.
-_GLYPH_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\uff01-\uffee]+")
-_TYPED_GERSHAYIM = re.compile('(?<=[\u05d0-\u05ea])"(?=[\u05d0-\u05ea]\\b)')
-_DOTLESS_I_LANGUAGES = ("tr", "az", "crh", "gag")
 
 
 def remove_invisible(text: str) -> str:
@@ -64,71 +50,9 @@ def is_unspaced(character: str) -> bool:
     )
 
 
-_is_unspaced = is_unspaced
-
-
 def gap(before: str, after: str) -> str:
     """What takes the place of something that is removed between two characters."""
     return "" if is_unspaced(before) or is_unspaced(after) else " "
-
-
-def _spells(character: str) -> bool:
-    return is_letter(character) and not is_unspaced(character)
-
-
-def _apostrophes(text: str) -> set[int]:
-    """The positions of the single quotes that are spelling (don't, po', 'n) and not quotation marks."""
-    kept, unclosed = set(), []
-    for match in re.finditer(f"[{_OPENING_QUOTES}]", text):
-        index = match.start()
-        before, after = text[index - 1 : index], text[index + 1 : index + 2]
-        if _spells(before) and _spells(after):
-            kept.add(index)
-        elif after.isalnum() and not before.isalnum():
-            unclosed.append(index)
-            if match[0] in "'\u2019" and _spells(after) and not after.isupper():
-                kept.add(index)
-        elif unclosed:
-            kept.discard(unclosed.pop())
-        elif _spells(before):
-            kept.add(index)
-    return {index for index in kept if text[index] in _APOSTROPHES}
-
-
-def normalize(text: str, language: str = "") -> str:
-    """Lower case without punctuation. Letters, combining marks, digits and symbols stay.
-
-    `language`, a code such as "tr", settles whether I is the capital of i or of the dotless ı.
-    Without it, I is dotless in a text that holds an ı.
-    """
-    text = _GLYPH_FORMS.sub(lambda forms: unicodedata.normalize("NFKC", forms[0]), text)
-    text = _TYPED_GERSHAYIM.sub("\u05f4", clean(_ORNAMENT.sub("", text)))
-    dotless = language.split("-")[0].lower() in _DOTLESS_I_LANGUAGES if language else "\u0131" in text
-    # Python lowers the dotted capital to two code points.
-    text = (text.replace("I", "\u0131") if dotless else text).replace("\u0130", "i")
-    if text.replace(" ", "").isalnum():
-        return clean(text.lower())
-    apostrophes = _apostrophes(text)
-    kept: list[str] = []
-    for index, character in enumerate(text):
-        category = unicodedata.category(character)
-        if category[0] in "LMN" or character == " ":
-            kept.append(character)
-            continue
-        before, after = kept[-1] if kept else "", text[index + 1 : index + 2]
-        if index in apostrophes:
-            kept.append("'")
-        elif character in _JOINERS:
-            kept += [character] * is_letter(before)
-        elif (
-            (category[0] != "P" and category != "Cc" and character not in _APOSTROPHES)
-            or character in SPOKEN_SIGNS
-            or (_spells(before) and (character == _GERESH or (character in _WORD_INTERNAL and _spells(after))))
-        ):
-            kept.append(character)
-        elif not is_unspaced(before) and not is_unspaced(after):
-            kept.append(" ")
-    return clean("".join(kept).lower())
 
 
 def unspelt(text: str) -> list[str]:

@@ -33,12 +33,12 @@ class Listing:
     text_options: TextOptions | None = None
 
 
-def read_listings(
-    options: DataOptions, text_options: TextOptions | bool = False, normalize_text: bool = False
-) -> list[Listing]:
-    """Read every file that the options name, and report all the unreadable ones together."""
-    if isinstance(text_options, bool):
-        text_options = TextOptions(normalize_text=text_options)
+def read_listings(options: DataOptions, text_options: TextOptions | None = None) -> list[Listing]:
+    """Read every file that the options name, and report all the unreadable ones together.
+
+    The transcripts are as written. `with_text_rules` applies `text_options` to them.
+    """
+    text_options = text_options or TextOptions()
     merge_pairs(text_options.merge_characters)  # a malformed flag fails before any file is read
     listings, faults = [], []
     for role in ROLES:
