@@ -30,7 +30,7 @@ def test_rows_take_little_more_memory_than_their_file(tmp_path):
     rows = (f"clips/common_voice_en_{row}.mp3,{'a sentence ' * 5}{row}\n" for row in range(20000))
     path.write_text("wav_filename,transcript\n" + "".join(rows))
     tracemalloc.start()
-    (listing,) = read_listings(DataOptions(train_files=(str(path),)), normalize_text=False)
+    (listing,) = read_listings(DataOptions(train_files=(str(path),)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(listing.samples) == 20000

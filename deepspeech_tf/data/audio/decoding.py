@@ -198,24 +198,19 @@ def blocks_of(frames: Iterable[av.AudioFrame], opus_rate: int = 0, start_s: floa
 
 def _gathered(frames: Iterable[av.AudioFrame]) -> Iterator[Any]:
     """Frames of a few milliseconds -> frames of some seconds. A new one starts where the rate or channels change."""
-    fifo, room = av.AudioFifo(), 0
+    fifo, size = av.AudioFifo(), 0
     for frame in frames:
         frame.pts = None  # or the FIFO refuses a gap
-        if room > 0:
-            try:
-                fifo.write(frame)
-            except ValueError:  # a frame of another kind
-                pass
-            else:
-                room -= frame.samples
-                continue
-        if fifo.samples:
-            yield fifo.read()
-        fifo, room = (
-            av.AudioFifo(),
-            min(BLOCK_S * frame.sample_rate, _MOST_VALUES_IN_A_BLOCK // frame.layout.nb_channels),
-        )
-        fifo.write(frame)
+        try:
+            fifo.write(frame)
+        except ValueError:  # a frame of another kind
+            if fifo.samples:
+                yield fifo.read()
+            fifo, size = av.AudioFifo(), 0
+            fifo.write(frame)
+        size = size or max(1, min(BLOCK_S * frame.sample_rate, _MOST_VALUES_IN_A_BLOCK // frame.layout.nb_channels))
+        while fifo.samples >= size:
+            yield fifo.read(size)
     if fifo.samples:
         yield fifo.read()
 
