@@ -267,6 +267,12 @@ def test_any_text_is_read_or_refused(tmp_path_factory, pieces, name):
         assert name in str(error)
 
 
+def test_a_table_without_text_is_refused(build):
+    result, scorer = build("clip\tduration\na.mp3\t3100\n", name="clip_durations.tsv")
+    assert (result.code, scorer) == (2, None)
+    assert "no column has sentences" in result.err
+
+
 def test_excluded_sentences_are_left_out(build, tmp_path):
     (tmp_path / "test.csv").write_text("wav_filename,transcript\na.wav,the dog sat\n")
     result, scorer = build("\n".join(WRITTEN), "--exclude_files", tmp_path / "test.csv")

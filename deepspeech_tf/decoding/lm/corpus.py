@@ -51,7 +51,7 @@ class Speller:
 
     def __init__(self, alphabet: Alphabet, options: TextOptions, sample: Sequence[str]) -> None:
         self._alphabet, self._asked = alphabet, TextRules(options, alphabet.labels, sample=sample)
-        self._normalized = 0
+        self._characters, self._normalized = set("".join(alphabet.labels)), 0
         keep = options.keep_characters
         if _is_punctuated(alphabet):
             keep += _punctuation_of(alphabet).replace("'", "")
@@ -65,7 +65,7 @@ class Speller:
 
     def apply(self, written: str) -> str:
         result = self._asked.apply(written)
-        if self._needed and not self._alphabet.bytes_mode and (self._shouts or self._alphabet.spell(result)[1]):
+        if self._needed and not self._alphabet.bytes_mode and (self._shouts or not self._characters.issuperset(result)):
             unspellable, result = result, self._needed.apply(result)
             self._normalized += result != unspellable
         return result

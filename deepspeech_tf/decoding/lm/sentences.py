@@ -29,7 +29,7 @@ _CLOSING = r"""[\p{Pe}\p{Pf}\p{Pi}"']*+"""
 _ENDS_SENTENCE = regex.compile(rf"(?r)[\p{{Sentence_Terminal}}…]{_CLOSING}$")
 # Chinese and Japanese marks need no space after them.
 _BOUNDARY = regex.compile(
-    rf"[\p{{Sentence_Terminal}}…]{_CLOSING}\s+(?=\S)|[。！？]++[\p{{Pe}}\p{{Pf}}]*+(?=\S)",
+    rf"[\p{{Sentence_Terminal}}…]{_CLOSING}\s+(?=\S)|(?<![。！？])[。！？]++[\p{{Pe}}\p{{Pf}}]*+(?=\S)",
 )
 _ABBREVIATION = regex.compile(r"(?r)\b(?:\p{Lu}|\.\p{L}|[B-DF-HJ-NP-TV-Z][b-df-hj-np-tv-xz]{1,3})\.$")  # J. e.g. Mrs.
 
@@ -197,11 +197,13 @@ class _Table:
                 fitting = sum(len(_split(row, delimiter)) == len(names) for row in rows) if name else 0
                 if name and len(names) > 1 and (is_named_so or delimiter == "\t" or fitting > len(rows) / 2):
                     return cls(delimiter, len(names), names.index(name), number + 1, name)
-        tables = (cls._by_content(path, top, delimiter) for delimiter in ("\t|,;" if is_named_so else "\t|"))
+        tables = (
+            cls._by_content(path, top, delimiter, is_named_so) for delimiter in ("\t|,;" if is_named_so else "\t|")
+        )
         return next(filter(None, tables), None)
 
     @classmethod
-    def _by_content(cls, path: str, top: list[str], delimiter: str) -> "_Table | None":
+    def _by_content(cls, path: str, top: list[str], delimiter: str, is_named_so: bool) -> "_Table | None":
         rows = [_split(line, delimiter) for line in top if line.strip()]
         width = statistics.mode(map(len, rows)) if rows else 0
         whole = [row for row in rows if len(row) == width]
@@ -209,11 +211,9 @@ class _Table:
             return None
         words = [statistics.mean(map(spacing.count_words, column)) for column in zip(*whole, strict=True)]
         wordy = [column for column, mean in enumerate(words) if mean >= 2 and mean > max(words) / 2]
-        if len(wordy) > 1:
-            raise UserError(
-                f"{path} is a table, and its columns {wordy[0] + 1} and {wordy[1] + 1} both hold text. "
-                'Give it a header in which the one to use is named "sentence".'
-            )
+        if len(wordy) > 1 or (is_named_so and not wordy):
+            found = f"columns {wordy[0] + 1} and {wordy[1] + 1} both hold text" if wordy else "no column has sentences"
+            raise UserError(f'{path} is a table in which {found}. Name the one to use "sentence", in a header.')
         has_header = all(regex.fullmatch(r"[\p{L}_]*", cell.strip()) for cell in rows[0])
         return cls(delimiter, width, wordy[0], int(has_header)) if wordy else None
 
