@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeech_tf.config.data import DataOptions
+from deepspeech_tf.data.manifests.csv import iterate_csv
 from deepspeech_tf.data.manifests.index import SampleIndex, Selection
 from deepspeech_tf.data.manifests.listing import read_listings
 from deepspeech_tf.data.manifests.sample import Sample
@@ -29,6 +30,7 @@ def test_rows_take_little_more_memory_than_their_file(tmp_path):
     path = tmp_path / "set.csv"
     rows = (f"clips/common_voice_en_{row}.mp3,{'a sentence ' * 5}{row}\n" for row in range(20000))
     path.write_text("wav_filename,transcript\n" + "".join(rows))
+    next(iterate_csv(str(path)))  # libraries that are imported on first use do not count
     tracemalloc.start()
     (listing,) = read_listings(DataOptions(train_files=(str(path),)))
     peak = tracemalloc.get_traced_memory()[1]
