@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import deepspeech_tf.models.layers  # noqa: F401 - so that `keras.saving.load_model` knows our layers
-from deepspeech_tf import job, preflight
+from deepspeech_tf import files, job, preflight
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
@@ -22,8 +22,11 @@ __all__ = ["ClipResult", "Evaluation", "Transcript", "UserError", "Word", "evalu
 
 def train(**options: Any) -> list[Evaluation]:
     """Train, test and export as the `train` command does. Returns the results on `test_files`."""
-    config, listings = preflight.check(Config.of(**options))
-    return job.run(config, listings, show=lambda result: log.info("%s", result))
+    try:
+        config, listings = preflight.check(Config.of(**options))
+        return job.run(config, listings, show=lambda result: log.info("%s", result))
+    finally:
+        files.forget_inputs()
 
 
 def evaluate(checkpoint_dir: str | Path, test_files: Any, **options: Any) -> list[Evaluation]:

@@ -68,7 +68,7 @@ def evaluator_for(
     pipeline = Pipeline(spec, config.data)
     if config.devices.memory_limit_gb and not devices.on_gpu:
         log.warning("On a CPU, --memory_limit_gb limits only training.")
-    corpus, precision = usable_clips(config.data, listings, spec), devices.precision_for(spec.model)
+    corpus, precision = usable_clips(config.data, listings, spec), devices.precision_for(spec.family)
     if corpus.with_role("dev"):  # a scorer is being tuned
         corpus = leaks.leave_out(corpus, leaks.find(corpus, spec.trained_on))
     with devices.strategy.scope():

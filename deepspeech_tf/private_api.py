@@ -70,3 +70,10 @@ def tensorflow_context() -> Any:
     from tensorflow.python.eager import context
 
     return context.context()
+
+
+def op_determinism_enabled() -> bool:
+    """TensorFlow has a public way to turn it on, and none to ask."""
+    from tensorflow.python.framework import config
+
+    return config.is_op_determinism_enabled()

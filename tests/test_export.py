@@ -22,7 +22,6 @@ from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import ModelOptions
-from deepspeech_tf.data import features
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.manifests.read import read_manifest
@@ -62,7 +61,7 @@ def speech(spec):
 
 
 def expected_logits(spec, samples):
-    return original_logits(variables_of(spec), features.mfcc(samples, spec.features), spec.model.relu_clip)
+    return original_logits(variables_of(spec), spec.features.extractor(samples), spec.model.relu_clip)
 
 
 def contents(folder):
@@ -75,7 +74,7 @@ def test_tflite_streams_the_checkpoints_probabilities(tmp_path, spec, n_steps, i
     path = export(tmp_path, spec, export_quantize=int8, n_steps=n_steps)[0]
     samples = speech(spec)
     mfccs, probabilities = verify.run_tflite(path, samples, spec)
-    np.testing.assert_allclose(mfccs, features.mfcc(samples, spec.features)[::n_steps], atol=1e-3)
+    np.testing.assert_allclose(mfccs, spec.features.extractor(samples)[::n_steps], atol=1e-3)
     expected = tf.nn.softmax(expected_logits(spec, samples)).numpy()
     assert np.abs(probabilities - expected).sum(axis=1).mean() / 2 < tolerance
 
@@ -160,7 +159,7 @@ def test_padding_does_not_change_a_clips_result_in_the_saved_model(saved):
     batch = model.batch(np.tile(samples, (3, 1)), lengths)
     for row, length in enumerate(lengths):
         alone = model.transcribe(samples[:length])
-        assert batch["frames"][row] == len(alone["logits"]) == features.count_frames(length, spec.features)
+        assert batch["frames"][row] == len(alone["logits"]) == spec.features.extractor.count_frames(length)
         np.testing.assert_allclose(batch["logits"][row, : batch["frames"][row]], alone["logits"], atol=1e-4)
         assert batch["text"][row] == alone["text"]
 

@@ -18,7 +18,6 @@ from deepspeech_tf.checkpoints.original.foreign import holds_foreign, open_forei
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.data import features
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.decoding.build import build_decoder
@@ -319,9 +318,7 @@ def test_deepspeechs_own_files_give_its_logits_losses_and_transcripts(tmp_path, 
     model = tf.function(model, reduce_retracing=True)
     expected_logits = np.load(ORIGINAL / "golden" / f"{golden}.npz")
     for name, clip in json.loads((ORIGINAL / "golden" / f"{golden}.json").read_text())["clips"].items():
-        logits = logits_of(
-            model, features.mfcc(reading.read_audio(ORIGINAL / clip["wav"], 16000).samples, spec.features)
-        )
+        logits = logits_of(model, spec.features.extractor(reading.read_audio(ORIGINAL / clip["wav"], 16000).samples))
         assert GreedyDecoder(ENGLISH).decode(logits) == clip["greedy"], name
         np.testing.assert_allclose(logits, expected_logits[f"{name}.logits"], rtol=0, atol=2e-4)
         labels = ENGLISH.encode(clip["transcript"])
@@ -336,7 +333,7 @@ def test_deepspeechs_own_tflite_gives_its_clients_transcripts():
     decoder = build_decoder(DecodingOptions(beam_width=500), spec.alphabet)
     for name, clip in json.loads((ORIGINAL / "golden" / "native_client_tflite.json").read_text()).items():
         samples = reading.read_audio(ORIGINAL / "wav" / f"{name}.wav", 16000).samples
-        assert decoder.decode(logits_of(model, features.mfcc(samples, spec.features))) == clip["beam"], name
+        assert decoder.decode(logits_of(model, spec.features.extractor(samples))) == clip["beam"], name
 
 
 def test_no_operation_of_a_graph_is_run(tmp_path):

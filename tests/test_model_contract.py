@@ -111,7 +111,7 @@ def speech(clips, number=0):
 
 def padded(run, lengths, frames, noise):
     """Random clips, followed by `noise` times more of the same."""
-    shape = (len(lengths), 100, run.spec.features.feature_size)
+    shape = (len(lengths), 100, run.spec.features.extractor.size)
     values = np.random.default_rng(0).normal(size=shape).astype(np.float32)[:, :frames]
     for row, length in enumerate(lengths):
         values[row, length:] *= noise
@@ -215,7 +215,7 @@ def test_evaluate_transcribe_and_a_stream_give_the_same_text(run, cli, clips, tm
 
     path = run.logits(samples).argmax(axis=1)
     starts = [n for n, label in enumerate(path) if label not in (0, ENGLISH.blank) and (not n or label != path[n - 1])]
-    step_s = run.spec.features.feature_win_step * run.spec.model.output_stride / 1000
+    step_s = run.spec.features.feature_win_step * run.spec.family.output_stride / 1000
     assert records[0]["words"][-1]["end_s"] == pytest.approx(min((starts[-1] + 1) * step_s, 1))
 
 
@@ -243,7 +243,7 @@ def test_export_equals_the_checkpoint(run, cli, clips, tmp_path):
     for row, logits in enumerate(expected):
         np.testing.assert_allclose(batch["logits"][row, : len(logits)], logits, atol=2e-3)
     assert batch["text"][0].numpy().decode() == GreedyDecoder(ENGLISH).decode(expected[0])
-    assert saved.metadata()["frame_step_ms"] == run.spec.features.feature_win_step * run.spec.model.output_stride
+    assert saved.metadata()["frame_step_ms"] == run.spec.features.feature_win_step * run.spec.family.output_stride
     for text in (result.err, card.read_text()):
         assert ("clients cannot load this model" in text) == (run.spec.features != Config.of().features)
 
@@ -262,7 +262,7 @@ def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, mo
         return
     assert not any(code.customCode for code in model.operatorCodes)
     described = verify.load_clip_tflite(tflite)(samples=samples[:0])
-    assert (described["stride"], len(described["logits"])) == (run.spec.model.output_stride, 1)
+    assert (described["stride"], len(described["logits"])) == (run.spec.family.output_stride, 1)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "clip.wav").write_bytes((clips / "0.wav").read_bytes())
     capsys.readouterr()

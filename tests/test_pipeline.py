@@ -12,7 +12,7 @@ from corpora import TINY, demo_rows, events, make_csv
 from deepspeech_tf import console
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.data import batching, features, silence
+from deepspeech_tf.data import batching, silence
 from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.manifests import probe
@@ -33,7 +33,7 @@ DRAWS = Draws(seed=1, epoch=2, clock=0.0, clock_step=0.0)
 
 def opened(csv, folder=None, **options):
     config = Config.of(train_files=csv, **options)
-    clips = check_corpus(read_listings(config.data, False), ENGLISH, config.features, config.data).sets[0]
+    clips = check_corpus(read_listings(config.data), ENGLISH, config.features, config.data).sets[0]
     return clips, Pipeline(ModelSpec(config.model, config.features, ENGLISH), config.data, config.augmentation, folder)
 
 
@@ -135,7 +135,7 @@ def test_batches_hold_the_planned_clips(tmp_path):
     for indices, batch in zip(plan, pipeline.batches(clips, plan), strict=True):
         for row, index in enumerate(indices):
             sample = clips.samples[index]
-            expected = features.mfcc(sample.read(16000).samples, pipeline.spec.features)
+            expected = pipeline.spec.features.extractor(sample.read(16000).samples)
             assert np.array_equal(batch.features[row, : batch.lengths[row]], expected)
             assert not batch.features[row, batch.lengths[row] :].numpy().any()
             assert batch.features.shape[1] == batching.padded_frames(clips.frames[indices].max())

@@ -12,13 +12,14 @@ from unittest import mock
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
+from deepspeech_tf.models.jasper import rows_of
+
 import turns
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.cli.main import main
 from deepspeech_tf.data.features import CONTEXT_FRAMES
 from deepspeech_tf.models.build import count_parameters
-from deepspeech_tf.models.jasper import rows_of
 from deepspeech_tf.tools.speed.measure import Bench
 from deepspeech_tf.training import feed, loop
 from deepspeech_tf.training.setup import Setup
@@ -33,7 +34,7 @@ def describe(setup: Setup) -> dict[str, Any]:
         "optimizer": dataclasses.asdict(setup.config.optimizer),
         "rows": [row._asdict() for row in rows_of(model)] if model.model == "quartznet" else [],
         "dropout_rate": setup.config.dropout.dropout_rate,
-        "feature_size": setup.spec.features.feature_size,
+        "feature_size": setup.spec.extractor.size,
         "context_frames": CONTEXT_FRAMES,
         "classes": setup.spec.alphabet.num_classes,
         "precision": setup.precision,
@@ -64,7 +65,7 @@ def run(folder: Path, flags: list[str]) -> int:
         batches = [batch._replace(lengths=setup.spec.output_frames(batch.lengths)) for batch in batches]
         turns.write_job(folder, describe(setup))
         turns.write_batches(folder, [[part.numpy() for part in batch] for batch in batches])
-        frames = sum(int(tf.reduce_sum(batch.lengths)) for batch in batches) * setup.spec.model.output_stride
+        frames = sum(int(tf.reduce_sum(batch.lengths)) for batch in batches) * setup.spec.family.output_stride
         turns.end_turn(
             record["train_seconds"],
             loss=record["train_loss"],

@@ -14,8 +14,9 @@ from deepspeech_tf.checkpoints.original import foreign
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
 from deepspeech_tf.config.features import FeatureOptions
-from deepspeech_tf.config.load import Config, build_section
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import ModelOptions
+from deepspeech_tf.config.option import build_section
 from deepspeech_tf.console import log
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, read_alphabet, typed_alphabet
 from deepspeech_tf.errors import UserError

@@ -5,18 +5,28 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from deepspeech_tf import __version__, console, files
 from deepspeech_tf.cli import flags
 from deepspeech_tf.config import reference
 from deepspeech_tf.config.general import GeneralOptions
-from deepspeech_tf.config.load import Config, build_section, with_yaml
-from deepspeech_tf.config.option import input_paths, options_by_name
+from deepspeech_tf.config.option import build_section, input_paths, options_by_name
+from deepspeech_tf.config.yaml_file import with_yaml
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
 
+if TYPE_CHECKING:
+    from deepspeech_tf.config.load import Config
+
 S = TypeVar("S")
+
+
+def _config_class() -> type["Config"]:
+    """Imported late, since it needs NumPy, and `doctor` must start when that is broken."""
+    from deepspeech_tf.config.load import Config
+
+    return Config
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,8 @@ class Invocation:
     def section(self, section: type[S]) -> S:
         return build_section(section, self.given)
 
-    def config(self) -> Config:
-        return Config.from_checked(self.given)
+    def config(self) -> "Config":
+        return _config_class().from_checked(self.given)
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class Command:
 
     def parse(self, words: Sequence[str]) -> Invocation:
         own = options_by_name(self.all_sections)
-        known = {**options_by_name(Config.sections().values() if self.takes_train_flags else ()), **own}
+        known = {**options_by_name(_config_class().sections().values() if self.takes_train_flags else ()), **own}
         own = {name: each for name, each in own.items() if name not in self.unused}
         typed, arguments = flags.parse(words, known, bool(self.arguments))
         console.configure(typed.get("log_level", 1))

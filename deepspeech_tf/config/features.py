@@ -45,10 +45,6 @@ class FeatureOptions:
         return _extractor(self)
 
     @property
-    def feature_size(self) -> int:
-        return self.extractor.size
-
-    @property
     def window_samples(self) -> int:
         return self.feature_win_len * self.audio_sample_rate // 1000
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
-from deepspeech_tf import console, files, recipes
+from deepspeech_tf import files
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.checkpoints import CheckpointOptions, SavingOptions, TransferOptions
 from deepspeech_tf.config.cluster import ClusterOptions
@@ -21,25 +21,10 @@ from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.inference import DecodingOptions, TestOptions
 from deepspeech_tf.config.inherited import InheritedOptions
 from deepspeech_tf.config.models import DropoutOptions, ModelOptions, model_defaults
-from deepspeech_tf.config.option import AUTO, Option, options_by_name, options_of, unknown_option
+from deepspeech_tf.config.option import AUTO, build_section, options_by_name, options_of, unknown_option
 from deepspeech_tf.config.training import OptimizerOptions, TrainingOptions
-from deepspeech_tf.config.yaml_file import FORMAT_VERSION, read_yaml
-from deepspeech_tf.console import log
+from deepspeech_tf.config.yaml_file import FORMAT_VERSION, with_yaml
 from deepspeech_tf.errors import UserError
-
-S = TypeVar("S")
-
-# Typing the first must beat a file's value for the second, which would otherwise take its place.
-RIVALS = (
-    ("train_hours", "epochs"),
-    ("train_batch_size", "train_batch_seconds"),
-    ("automatic_mixed_precision", "precision"),
-)
-
-
-def build_section(section: type[S], values: Mapping[str, Any]) -> S:
-    """The section with those of `values` that belong to it, and defaults for the rest."""
-    return section(**{each.name: values[each.name] for each in options_of(section) if each.name in values})
 
 
 def with_model_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,26 +118,3 @@ class Config:
 def data_home() -> Path:
     """Where DeepSpeech keeps checkpoints and summaries unless told otherwise."""
     return files.user_folder("XDG_DATA_HOME", ".local/share") / "deepspeech"
-
-
-def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: bool) -> dict[str, Any]:
-    """The typed values over those of their --config file. Those that will do nothing are announced."""
-    path = recipes.locate(typed["config"]) if typed.get("config") else None
-    from_file = read_yaml(path, known) if path else {}
-    given = {**from_file, **typed}
-    is_recipe = path is not None and path.parent == Path(recipes.__file__).parent
-    # By value, since worker processes are handed the recipe's settings as flags.
-    console.set_recipe_flags(name for name, value in from_file.items() if is_recipe and given[name] == value)
-    for name, rival in RIVALS:
-        if name in typed and rival not in typed:
-            given.pop(rival, None)
-    if typed.get("checkpoint_dir"):  # it must beat the file's more specific folders too
-        trains = can_train and (given.get("train_files") or given.get("auto_input_dataset"))
-        for name in {"save_checkpoint_dir", *(() if trains else ("load_checkpoint_dir",))} - typed.keys():
-            given.pop(name, None)
-        if given.get("save_checkpoint_dir") and given.get("load_checkpoint_dir"):
-            log.warning("--checkpoint_dir has no effect beside both --load_checkpoint_dir and --save_checkpoint_dir.")
-    for name in given:
-        if known[name].no_effect:
-            log.warning("--%s has no effect here: %s", name, known[name].help)
-    return given

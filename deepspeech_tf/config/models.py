@@ -40,14 +40,6 @@ class _ModelChoice:
         kind = FAMILIES[self.model]
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
-    @property
-    def recurrent_kind(self) -> str:
-        return self.family.recurrent_kind
-
-    @property
-    def output_stride(self) -> int:
-        return self.family.output_stride
-
 
 if TYPE_CHECKING:
     ModelOptions = _ModelChoice
@@ -66,19 +58,3 @@ class DropoutOptions:
     dropout_rate2: float = option(-1.0, "DeepSpeech 1: after layer 2. Negative: --dropout_rate.", below=1)
     dropout_rate3: float = option(-1.0, "DeepSpeech 1: after layer 3. Negative: --dropout_rate.", below=1)
     dropout_rate6: float = option(-1.0, "DeepSpeech 1: after layer 5. Negative: --dropout_rate.", below=1)
-
-
-DEFAULTS = {name: model_defaults(name) for name in FAMILIES}
-OWN_OPTIONS = {name: family.flags() for name, family in FAMILIES.items()}
-
-
-def describe_network(options: ModelOptions) -> str:
-    return options.family.describe()
-
-
-def size_flag(options: ModelOptions) -> str:
-    return options.family.size_flag
-
-
-def is_recurrent(options: ModelOptions) -> bool:
-    return bool(options.family.recurrent_kind)

@@ -8,9 +8,11 @@ import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from deepspeech_tf.errors import UserError, nearest
+
+S = TypeVar("S")
 
 AUTO = -1
 BOOLEAN_WORDS = {
@@ -127,6 +129,11 @@ def options_of(section: type) -> tuple[Option, ...]:
             kind = typing.get_args(kind)[0]
         options.append(Option(field.name, typing.get_origin(kind) or kind, field.default, **field.metadata))
     return tuple(options)
+
+
+def build_section(section: type[S], values: Mapping[str, Any]) -> S:
+    """The section with those of `values` that belong to it, and defaults for the rest."""
+    return section(**{each.name: values[each.name] for each in options_of(section) if each.name in values})
 
 
 def options_by_name(sections: Iterable[type]) -> dict[str, Option]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from deepspeech_tf import files
+from deepspeech_tf import console, files, recipes
 from deepspeech_tf.config.option import Option, unknown_option
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
@@ -19,6 +19,12 @@ MAX_VALUES = 20_000  # counting each use of an alias as all that it stands for
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _PASTED_MARKS = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 _ESCAPED = re.compile("[\0-\x1f\ud800-\udfff]")
+# Typing the first must beat a file's value for the second, which would otherwise take its place.
+RIVALS = (
+    ("train_hours", "epochs"),
+    ("train_batch_size", "train_batch_seconds"),
+    ("automatic_mixed_precision", "precision"),
+)
 
 
 def read_yaml(path: str | Path, known: Mapping[str, Option]) -> dict[str, Any]:
@@ -105,3 +111,26 @@ def _check_limits(content: str, path: str | Path) -> None:
             raise UserError(
                 f"{place} the file holds over {MAX_VALUES:,} values, aliases included. Is it the right file?"
             )
+
+
+def with_yaml(typed: Mapping[str, Any], known: Mapping[str, Option], can_train: bool) -> dict[str, Any]:
+    """The typed values over those of their --config file. Those that will do nothing are announced."""
+    path = recipes.locate(typed["config"]) if typed.get("config") else None
+    from_file = read_yaml(path, known) if path else {}
+    given = {**from_file, **typed}
+    is_recipe = path is not None and path.parent == Path(recipes.__file__).parent
+    # By value, since worker processes are handed the recipe's settings as flags.
+    console.set_recipe_flags(name for name, value in from_file.items() if is_recipe and given[name] == value)
+    for name, rival in RIVALS:
+        if name in typed and rival not in typed:
+            given.pop(rival, None)
+    if typed.get("checkpoint_dir"):  # it must beat the file's more specific folders too
+        trains = can_train and (given.get("train_files") or given.get("auto_input_dataset"))
+        for name in {"save_checkpoint_dir", *(() if trains else ("load_checkpoint_dir",))} - typed.keys():
+            given.pop(name, None)
+        if given.get("save_checkpoint_dir") and given.get("load_checkpoint_dir"):
+            log.warning("--checkpoint_dir has no effect beside both --load_checkpoint_dir and --save_checkpoint_dir.")
+    for name in given:
+        if known[name].no_effect:
+            log.warning("--%s has no effect here: %s", name, known[name].help)
+    return given

@@ -225,30 +225,3 @@ class Spectrogram(FeatureExtractor):
 
     def from_magnitudes(self, magnitudes: Any, ops: Any) -> Any:
         return ops.log1p(magnitudes)
-
-
-def count_frames(num_samples: int, options: "FeatureOptions") -> int:
-    return options.extractor.count_frames(num_samples)
-
-
-def samples_for(num_frames: int, options: "FeatureOptions") -> int:
-    return options.extractor.samples_for(num_frames)
-
-
-def fft_size(options: "FeatureOptions") -> int:
-    return options.extractor.fft_size
-
-
-def band_centres_hz(options: "FeatureOptions") -> Any:
-    return options.extractor.band_centres_hz
-
-
-def magnitude_spectrogram(samples: np.ndarray, options: "FeatureOptions") -> np.ndarray:
-    return options.extractor.magnitudes(samples)
-
-
-def extract(samples: np.ndarray, options: "FeatureOptions", alter_power: Any = None) -> np.ndarray:
-    return options.extractor(samples, alter_power)
-
-
-mfcc = extract

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 def batch_spec(options: FeatureOptions) -> Batch:
     return Batch(
-        tf.TensorSpec([None, None, options.feature_size], tf.float32),
+        tf.TensorSpec([None, None, options.extractor.size], tf.float32),
         tf.TensorSpec([None], tf.int32),
         tf.TensorSpec([None, None], tf.int32),
         tf.TensorSpec([None], tf.int32),
@@ -247,7 +247,7 @@ class Pipeline:
             if self._trim:  # from here on, the set knows the length that is really trained on
                 clips.seconds[index] = options.extractor.samples_for(frames) / options.audio_sample_rate
             if isinstance(clips, _PlayedClips) and clips.stand_ins:
-                matrix = np.resize(matrix, (clips.frames[index], options.feature_size))
+                matrix = np.resize(matrix, (clips.frames[index], options.extractor.size))
             matrices.append(row.chain.finish(matrix))
         if self.cache and computed:
             self.cache.put(computed)

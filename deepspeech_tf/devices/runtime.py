@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from deepspeech_tf import stalls
 from deepspeech_tf.backend import tf
 from deepspeech_tf.config.devices import DeviceOptions, choose_gpus
-from deepspeech_tf.config.models import ModelOptions, is_recurrent
 from deepspeech_tf.console import count, log, native_noise_hidden
 from deepspeech_tf.devices.machine import cpu_has_bfloat16, cpu_name, usable_cores
 from deepspeech_tf.devices.precision import Hardware, choose_precision
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.models.family import Family
 from deepspeech_tf.tools.doctor import startup
 
 R = TypeVar("R")
@@ -54,15 +54,15 @@ class Runtime:
         """Where each local replica's batches must be copied to, if anywhere."""
         return [device if self.on_gpu else None for device in self.strategy.extended.worker_devices]
 
-    def precision_for(self, model: ModelOptions) -> str:
+    def precision_for(self, family: Family) -> str:
         """Choose and announce the precision, with a warning if the flags asked for another."""
-        precision, warning = choose_precision(self.options, self.hardware, is_recurrent(model))
+        precision, warning = choose_precision(self.options, self.hardware, bool(family.recurrent_kind))
         detail = ""
         if precision == "float16":
             detail = ", with loss scaling when training"
         elif precision == "float32" and self.on_gpu:
             detail = " (products in TF32 on RTX 30, A100 and newer cards)"
-        kernel = f", with the {self.lstm_kernel} {model.recurrent_kind} kernel" if is_recurrent(model) else ""
+        kernel = f", with the {self.lstm_kernel} {family.recurrent_kind} kernel" if family.recurrent_kind else ""
         log.info("Computing in %s%s%s.", precision, detail, kernel)
         if warning:
             log.warning("%s", warning)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from deepspeech_tf import files
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.original.contract import label_bytes
 from deepspeech_tf.checkpoints.stored import ModelSpec
@@ -57,6 +56,7 @@ def write_saved_model(folder: Path, network: keras.Model, spec: ModelSpec) -> No
     root.metadata = tf.function(describe, input_signature=[], autograph=False)
     signatures = {"serving_default": root.transcribe, "batch": root.batch, "metadata": root.metadata}
     tf.saved_model.save(root, str(folder), signatures)
-    files.write_text(folder / SAVED_MODEL_STAMP, f"{STAMP.decode()}\n")
+    (folder / SAVED_MODEL_STAMP).parent.mkdir()
+    (folder / SAVED_MODEL_STAMP).write_bytes(STAMP + b"\n")
     if not spec.alphabet.bytes_mode:
-        files.write_text(folder / ALPHABET_ASSET, spec.alphabet.to_text())
+        (folder / ALPHABET_ASSET).write_bytes(spec.alphabet.to_text().encode())

@@ -48,7 +48,7 @@ def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
 def transcribing_precision(spec: ModelSpec, devices: runtime.Runtime) -> str:
     """A streamed state would be rounded after each chunk, so that the text would depend on the chunks."""
     if not can_stream(spec):
-        return devices.precision_for(spec.model)
+        return devices.precision_for(spec.family)
     options = devices.options
     typed_mixed = options.automatic_mixed_precision and not console.is_recipe_flag("automatic_mixed_precision")
     if typed_mixed or options.precision not in ("", "float32"):

@@ -164,7 +164,7 @@ class Conv1DNorm(BatchNorm):
         self.kernel = self.add_weight((1 if self.separable else size, inputs, self.channels), name="kernel")
 
     def call(
-        self, x: tf.Tensor, lengths: tf.Tensor, residual: tf.Tensor | None = None, training: bool = False
+        self, x: tf.Tensor, lengths: tf.Tensor, training: bool = False, residual: tf.Tensor | None = None
     ) -> tf.Tensor:
         kernel = tf.convert_to_tensor(self.kernel)
         if self.separable:

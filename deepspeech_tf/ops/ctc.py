@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from deepspeech_tf import private_api
 from deepspeech_tf.backend import tf
 from deepspeech_tf.console import log
 from deepspeech_tf.ops import native
@@ -94,7 +95,8 @@ def _on_cudnn(log_probs: tf.Tensor, mask: tf.Tensor, targets: _Targets) -> tuple
 def _cudnn_max_labels() -> int:
     """TensorFlow takes cuDNN's deterministic kernel only when it is told to."""
     settings = (os.environ.get(name, "").lower() for name in ("TF_DETERMINISTIC_OPS", "TF_CUDNN_DETERMINISTIC"))
-    return CUDNN_MAX_DETERMINISTIC_LABELS if {"1", "true"} & set(settings) else CUDNN_MAX_LABELS
+    is_deterministic = {"1", "true"} & set(settings) or private_api.op_determinism_enabled()
+    return CUDNN_MAX_DETERMINISTIC_LABELS if is_deterministic else CUDNN_MAX_LABELS
 
 
 @functools.cache

@@ -14,9 +14,9 @@ from deepspeech_tf.checkpoints.original import foreign
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import Transfer
-from deepspeech_tf.config.load import RIVALS, Config
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO, options_by_name
-from deepspeech_tf.config.yaml_file import read_yaml
+from deepspeech_tf.config.yaml_file import RIVALS, read_yaml
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import typed_alphabet
 from deepspeech_tf.data.manifests.listing import Listing, alphabet_from_data, transcripts

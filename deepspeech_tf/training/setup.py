@@ -112,7 +112,7 @@ def prepare(
         config = dataclasses.replace(config, training=dataclasses.replace(options, epochs=epochs))
 
     weights = initial.resumed.model.weights if initial.resumed else None
-    precision = runtime.precision_for(spec.model)
+    precision = runtime.precision_for(spec.family)
     with runtime.strategy.scope():
         network = build_model(spec, weights, config.dropout, options.random_seed, precision)
     parameters = count_parameters(network)

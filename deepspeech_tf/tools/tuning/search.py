@@ -8,9 +8,10 @@ from typing import Any
 
 from deepspeech_tf import files
 from deepspeech_tf.checkpoints.store import CheckpointStore
-from deepspeech_tf.config.load import RIVALS, Config
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.tune import SEARCH_TRIALS, TuneOptions
+from deepspeech_tf.config.yaml_file import RIVALS
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.manifests.listing import read_listings
 from deepspeech_tf.data.manifests.split import with_auto_split

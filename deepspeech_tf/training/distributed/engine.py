@@ -16,8 +16,9 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.features import FeatureOptions
-from deepspeech_tf.config.load import Config, build_section
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import ModelOptions
+from deepspeech_tf.config.option import build_section
 from deepspeech_tf.console import log
 from deepspeech_tf.data import batching
 from deepspeech_tf.data.alphabet import Alphabet
