@@ -21,7 +21,8 @@ _FOR_WEIGHTS = {
     *options_by_name([TuneOptions, GeneralOptions, CheckpointOptions, DataOptions]),
     *options_by_name([TextOptions, FeatureOptions, ModelOptions]),
     *options_by_name([DecodingOptions, DeviceOptions]),
-    *("dev_batch_size", "test_batch_size"),
+    "dev_batch_size",
+    "test_batch_size",
 } - {"algorithm", "train_files", "metrics_files", "limit_train", "reverse_train"}
 
 

@@ -102,7 +102,7 @@ def _parse(path: str) -> tuple[list[str], list[_Section]]:
             f"but it holds {found}. Download or write it again."
         )
     # IRSTLM writes the odd probability of over 1, and KenLM rounds a few to just over it.
-    if too_likely := sum(np.count_nonzero(np.asarray(section.log_probs) > 0.001) for section in sections):
+    if too_likely := sum(int((np.asarray(section.log_probs) > 0.001).sum()) for section in sections):
         if too_likely > sum(found) / 4:
             raise UserError(f"{path} holds probabilities where ARPA has their logarithms. Write the file again.")
         log.info("%s gives %s a probability of over 1, which is taken as 1.", path, count(too_likely, "n-gram"))

@@ -23,12 +23,20 @@ TABLE = np.dtype(
     [
         (name, np.int64)
         for name in (
-            *("start", "entries", "entry_bits"),
+            "start",
+            "entries",
+            "entry_bits",
             "key_bits",  # an entry starts with its first word's number, or with a 64-bit hash of all its words
-            *("prob_at", "prob_bits", "prob_bins"),  # quantised weights index their bins; else `_bins` is 0
-            *("backoff_at", "backoff_bits", "backoff_bins"),
-            *("next_at", "next_bits"),  # in a trie: where the entry's extensions begin in the next table
-            *("high_start", "high_entries"),  # 64-bit entry numbers at which that pointer's high bits step up
+            "prob_at",
+            "prob_bits",
+            "prob_bins",  # quantised weights index their bins; else `_bins` is 0
+            "backoff_at",
+            "backoff_bits",
+            "backoff_bins",
+            "next_at",
+            "next_bits",  # in a trie: where the entry's extensions begin in the next table
+            "high_start",
+            "high_entries",  # 64-bit entry numbers at which that pointer's high bits step up
         )
     ]
 )

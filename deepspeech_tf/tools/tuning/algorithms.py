@@ -97,7 +97,7 @@ def hyperband(space: Space, sweeps: int, seed: int, measure: Measure) -> Iterato
     oracle = _oracle(kt.oracles.HyperbandOracle, space, seed, max_epochs=HYPERBAND_PARTS, hyperband_iterations=sweeps)
     new_points = _random_points(space, seed)  # in place of the oracle's own, which may repeat
     for _, bracket in itertools.groupby(iter(lambda: _next_values(oracle), None), lambda each: each["tuner/bracket"]):
-        points = []
+        points: list[Point] = []
         for values in bracket:
             point = _point(space, values) if values["tuner/round"] else next(new_points, None)
             if point is None:

@@ -24,17 +24,35 @@ _DECODING = set(options_by_name([DecodingOptions]))
 # A trial only trains and validates. --metrics_files often are the test set.
 _AFTER_TRAINING = {
     *options_by_name([TestOptions, ExportOptions]),
-    *("test_files", "limit_test", "reverse_test", "metrics_files", "load_evaluate"),
+    "test_files",
+    "limit_test",
+    "reverse_test",
+    "metrics_files",
+    "load_evaluate",
     *_DECODING,
 }
 _EVALUATION = {
-    *("dev_files", "limit_dev", "reverse_dev", "auto_input_dataset", "best_by"),
-    *("normalize_text", "keep_characters", "merge_characters"),
+    "dev_files",
+    "limit_dev",
+    "reverse_dev",
+    "auto_input_dataset",
+    "best_by",
+    "normalize_text",
+    "keep_characters",
+    "merge_characters",
 }
 _HOUSEKEEPING = {
     *options_by_name([GeneralOptions, ClusterOptions]),
-    *("feature_cache", "checkpoint_secs", "max_to_keep", "time_phases_every", "log_placement"),
-    *("device", "train_cudnn", "gpus", "inter_op_parallelism_threads", "intra_op_parallelism_threads"),
+    "feature_cache",
+    "checkpoint_secs",
+    "max_to_keep",
+    "time_phases_every",
+    "log_placement",
+    "device",
+    "train_cudnn",
+    "gpus",
+    "inter_op_parallelism_threads",
+    "intra_op_parallelism_threads",
     *FOLDERS,
 }
 
