@@ -1,7 +1,7 @@
 """What all of training's monitoring costs, as a share of the time spent on steps.
 
 Runs the real trainer in this process, in two ways:
-- clocked: every monitoring call of the loop is timed (reading results back, the meter with its memory and GPU
+- clocked: every monitoring call of the loop is timed (reading results back, the monitor with its memory and GPU
   samples and its hints, TensorBoard summaries);
 - compared: epochs of the real loop alternate with the same batches through a bare loop that only calls the step.
 The first is exact on a CPU, where a step has ended when it returns. The second would also catch a cost that is paid
@@ -30,7 +30,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=9)
     args = parser.parse_args()
 
-    from deepspeech_tf.training import feed, gauges, loop, meter, phases, signals, window
+    from deepspeech_tf.training import batches, metrics, signals
+    from deepspeech_tf.training.trainer import Trainer
 
     spent_s = 0.0
     rows: list[tuple[float, float, float]] = []  # monitoring, real epoch, bare epoch
@@ -46,30 +47,30 @@ def main() -> None:
         return wrapper
 
     watched = {
-        loop.Trainer: ("_read_window",),
-        window.StepWindow: ("add",),
+        Trainer: ("_read_steps",),
         signals.StopRequests: ("check",),
-        gauges.Gauges: ("add_step",),
-        meter.Meter: ("start_epoch", "close_bar"),
+        metrics.ReplicaRecorder: ("add_step", "add_input_wait"),
     }
     for owner, names in watched.items():
         for name in names:
             setattr(owner, name, clocked(getattr(owner, name)))
-    real_epoch = loop.Trainer._train_epoch
+    real_epoch = Trainer._train_epoch
 
-    def both_ways(trainer: loop.Trainer, clips: Any, plan: list[Any]) -> None:
+    def both_ways(trainer: Trainer, clips: Any, plan: list[Any]) -> None:
         def bare() -> None:
             setup = trainer.setup
-            for update in feed.updates(setup.pipeline, setup.runtime, clips, plan, setup.layout):
-                setup.step(update.passes, 0, trainer.progress.learning_rate)
+            for update in batches.load_updates(
+                setup.pipeline, trainer.engine.runtime, setup.batches, clips, plan, None
+            ):
+                setup.step(update.micro_batches, 0, trainer.progress.learning_rate)
 
         before_s = spent_s
         ways = {"real": lambda: real_epoch(trainer, clips, plan), "bare": bare}
         order = sorted(ways, reverse=len(rows) % 2 == 0)
-        seconds = {name: phases.seconds_taken(ways[name]) for name in order}
+        seconds = {name: metrics.seconds_taken(ways[name]) for name in order}
         rows.append((spent_s - before_s, seconds["real"], seconds["bare"]))
 
-    loop.Trainer._train_epoch = both_ways
+    Trainer._train_epoch = both_ways
     with tempfile.TemporaryDirectory() as work:
         flags = [f"--train_files={args.corpus / 'train.csv'}", f"--n_hidden={args.n_hidden}", f"--epochs={args.epochs}"]
         flags += [f"--{name}={work}/{name}" for name in ("checkpoint_dir", "summary_dir", "feature_cache")]

@@ -70,7 +70,8 @@ def evaluator_for(
         log.warning("On a CPU, --memory_limit_gb limits only training.")
     corpus, precision = usable_clips(config.data, listings, spec), devices.precision_for(spec.family)
     if corpus.with_role("dev"):  # a scorer is being tuned
-        corpus = leaks.leave_out(corpus, leaks.find(corpus, spec.trained_on))
+        trained_on = data_history.completed(spec, config.load_dir, saying=transcripts(listings)).trained_on
+        corpus = leaks.leave_out(corpus, leaks.find(corpus, trained_on))
     with devices.strategy.scope():
         model = build_model(spec, weights, precision=precision)
     return Evaluator(model, devices.strategy, pipeline), corpus

@@ -15,7 +15,7 @@ from clusters import addresses, listening_hosts, needs_linux, start, tf_config, 
 from corpora import events, make_csv, stored
 from helpers import script
 
-pytestmark = needs_linux
+pytestmark = [needs_linux, pytest.mark.slow]
 
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}
 TINY_QUARTZNET = ("--config", "small-corpus", "--blocks", 1, "--sub_blocks", 1, "--channels", 16, "--stride", 2)
@@ -82,9 +82,10 @@ def test_two_workers_in_step_resume_a_run_and_end_as_one_process_does(cli, start
         assert cli("train", *flags, *words).code == 0
 
     own = "--strategy", "multi_worker", "--train_batch_size", 2, "--gradient_accumulation", 2, "--epochs", 2
-    after = "--one_shot_infer", next(tmp_path.glob("*.opus"))
+    after = "--time_phases_every", 4, "--one_shot_infer", next(tmp_path.glob("*.opus"))
     chief, other = by_hand(start, tmp_path, {"worker": addresses(2)}, (*flags, *own, *after), {("worker", 1): 0.4})
     chief.ends_with(0, "run in 2 parts", "train too", "worker 1 is a straggler: it waits", "in all", "Test on")
+    assert [each["step"] for each in events(tmp_path / "run", "phases")] == [8, 12]
     other.ends_with(0)
     assert "Test on" not in other.said
     assert [path.name for path in (tmp_path / "elsewhere").iterdir()] == ["features.sqlite"]

@@ -12,33 +12,29 @@ from unittest import mock
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
-from deepspeech_tf.models.jasper import rows_of
-
 import turns
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.cli.main import main
-from deepspeech_tf.data.features import CONTEXT_FRAMES
-from deepspeech_tf.models.build import count_parameters
-from deepspeech_tf.tools.speed.measure import Bench
-from deepspeech_tf.training import feed, loop
+from deepspeech_tf.tools.speed.measure import flop_per_frame
+from deepspeech_tf.training import batches, trainer
 from deepspeech_tf.training.setup import Setup
 
 PRODUCT_SIZE = 2560
 
 
 def describe(setup: Setup) -> dict[str, Any]:
-    model = setup.spec.model
+    model, family = setup.spec.model, setup.spec.family
     return {
         "model": dataclasses.asdict(model),
         "optimizer": dataclasses.asdict(setup.config.optimizer),
-        "rows": [row._asdict() for row in rows_of(model)] if model.model == "quartznet" else [],
+        "rows": [row._asdict() for row in getattr(family, "rows", [])],
         "dropout_rate": setup.config.dropout.dropout_rate,
         "feature_size": setup.spec.extractor.size,
-        "context_frames": CONTEXT_FRAMES,
+        "context_frames": family.context_frames,
         "classes": setup.spec.alphabet.num_classes,
-        "precision": setup.precision,
-        "parameters": count_parameters(setup.model),
+        "precision": setup.network.compute_dtype,
+        "parameters": setup.parameters,
     }
 
 
@@ -53,30 +49,32 @@ def product_flops(precision: str) -> float:
 
 
 def run(folder: Path, flags: list[str]) -> int:
-    updates, append = feed.updates, runlog.append
+    load_updates, append = batches.load_updates, runlog.append
 
     def append_and_pause(where: Path, event: str, **record: Any) -> None:
         append(where, event, **record)
         if event != "epoch":
             return
-        setup = trainer.call_args.args[0].setup
-        again = updates(*fed.call_args.args, **fed.call_args.kwargs)
-        batches = [share.batch for update in again for shares in update.passes for share in shares]
-        batches = [batch._replace(lengths=setup.spec.output_frames(batch.lengths)) for batch in batches]
+        setup = trainer_made.call_args.args[0].setup
+        again = load_updates(*loaded.call_args.args)
+        epoch = [each.batch for update in again for micro_batch in update.micro_batches for each in micro_batch]
+        epoch = [batch._replace(lengths=setup.spec.output_frames(batch.lengths)) for batch in epoch]
         turns.write_job(folder, describe(setup))
-        turns.write_batches(folder, [[part.numpy() for part in batch] for batch in batches])
-        frames = sum(int(tf.reduce_sum(batch.lengths)) for batch in batches) * setup.spec.family.output_stride
+        turns.write_batches(folder, [[part.numpy() for part in batch] for batch in epoch])
+        frames = sum(int(tf.reduce_sum(batch.lengths)) for batch in epoch) * setup.spec.family.output_stride
         turns.end_turn(
             record["train_seconds"],
             loss=record["train_loss"],
-            flop=Bench(setup).flop_per_frame() * frames,
-            product_flops=product_flops(setup.precision),
+            flop=flop_per_frame(setup.step) * frames,
+            product_flops=product_flops(setup.network.compute_dtype),
             **{name: record[name] for name in ("audio_seconds", "input_wait_seconds", "padding_share", "precision")},
         )
 
     with (
-        mock.patch.object(loop.Trainer, "__init__", autospec=True, side_effect=loop.Trainer.__init__) as trainer,
-        mock.patch.object(feed, "updates", wraps=updates) as fed,
+        mock.patch.object(
+            trainer.Trainer, "__init__", autospec=True, side_effect=trainer.Trainer.__init__
+        ) as trainer_made,
+        mock.patch.object(batches, "load_updates", wraps=load_updates) as loaded,
         mock.patch.object(runlog, "append", append_and_pause),
     ):
         return main(["train", *flags])

@@ -17,6 +17,7 @@ from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.training.batches import BatchConfig
+from deepspeech_tf.training.metrics import wait_for_gpus
 from deepspeech_tf.training.step import ReplicaBatch, TrainStep
 
 _LARGEST_AUTO = 512
@@ -55,7 +56,7 @@ def fit_to_memory(
             readers = [pipeline.batches(clips, [longest[:size]], None, device) for device in runtime.input_devices]
             micro_batch = [ReplicaBatch(next(reader)) for reader in readers]
             step([micro_batch] * min(micro_batches, 2), 0, 0.0, dry_run=True)
-            tf.test.experimental.sync_devices()
+            wait_for_gpus()
 
     limit_bytes = int(runtime.options.memory_limit_gb * 2**30)
     trial = dry_run if runtime.on_gpu else HostMemoryGuard(dry_run, limit_bytes, runtime.neighbours)

@@ -242,12 +242,19 @@ class GpuTimer:
         return tf.cond(untimed, lambda: losses, timed)
 
 
+def wait_for_gpus() -> None:
+    """Those of this process. `tf.test.experimental.sync_devices` would also try to reach other workers' devices."""
+    for index in range(len(tf.config.get_visible_devices("GPU"))):
+        with tf.device(f"/GPU:{index}"):
+            tf.raw_ops.SyncDevice()
+
+
 def seconds_taken(function: Callable[..., Any], *arguments: Any) -> float:
     """Until the devices have finished, not just until the work was handed to them."""
-    tf.test.experimental.sync_devices()
+    wait_for_gpus()
     start = time.perf_counter()
     function(*arguments)
-    tf.test.experimental.sync_devices()
+    wait_for_gpus()
     return time.perf_counter() - start
 
 

@@ -21,7 +21,7 @@ from deepspeech_tf.tools.doctor.gpu_meter import GpuMeter, GpuSample
 from deepspeech_tf.tools.speed.figures import Figures, GpuFigures, Projection, project
 from deepspeech_tf.training.batches import Update, load_updates
 from deepspeech_tf.training.engine import Engine
-from deepspeech_tf.training.metrics import PhaseTimer, mean_utilisation, seconds_taken
+from deepspeech_tf.training.metrics import PhaseTimer, mean_utilisation, seconds_taken, wait_for_gpus
 from deepspeech_tf.training.monitor import lasting_throttling
 from deepspeech_tf.training.step import MicroBatch, TrainStep
 
@@ -176,7 +176,7 @@ class Benchmark:
                 self.gpu_samples += filter(None, [meter.sample()])
             if count >= _MIN_STEPS and now - start > budget_s:
                 break
-        tf.test.experimental.sync_devices()
+        wait_for_gpus()
         elapsed_s = time.perf_counter() - start
         return audio_s / elapsed_s, waited_s / elapsed_s
 
@@ -188,7 +188,7 @@ class Benchmark:
             audio_s, frames = audio_s + update.audio_seconds, frames + update.frames
             if time.perf_counter() - start > budget_s:
                 break
-        tf.test.experimental.sync_devices()
+        wait_for_gpus()
         elapsed_s = time.perf_counter() - start
         return audio_s / elapsed_s, frames / elapsed_s
 

@@ -150,12 +150,14 @@ class DistributedEngine(Engine):
             setup.batches = dataclasses.replace(setup.batches, replicas=self._replicas_per_worker)
         fix = "Each machine needs a whole, equal copy of the corpus."
         self.channel.agree(
-            agreement.corpus_facts(setup.corpus), lambda all: agreement.require_same(all, "the clips", fix)
+            agreement.corpus_facts(setup.corpus), lambda found: agreement.require_same(found, "the clips", fix)
         )
         self._attach(setup, self.topology.me.name.removeprefix("the "))
 
     def leave_out(self, leaked: Sequence[Sequence[int]]) -> None:
-        self.channel.call_workers("leave_out", leaked=leaked)  # only the chief knows what the model was trained on
+        """Only the chief knows what the model was trained on, and only the chief has test sets."""
+        sets = zip(self.setup.corpus.sets, leaked, strict=True)
+        self.channel.call_workers("leave_out", leaked=[indices for clips, indices in sets if clips.role != "test"])
         super().leave_out(leaked)
 
     def fit_batches(self) -> None:
@@ -168,7 +170,8 @@ class DistributedEngine(Engine):
         def smallest(found: dict[Task, Any]) -> dict[str, int]:
             return min(found.values(), key=lambda config: (config["batch_size"], -config["splits"]))
 
-        return BatchConfig(**self._agree(self._computes and dataclasses.asdict(search()), smallest))
+        own = dataclasses.asdict(search()) if self._computes else None
+        return BatchConfig(**self._agree(own, smallest))
 
     def unfreeze(self) -> None:
         self.channel.call_workers("unfreeze")
