@@ -13,7 +13,7 @@ import pytest
 from clusters import addresses, is_alive, listening_hosts, needs_linux, start, tf_config, until  # noqa: F401
 from helpers import DATA, script
 
-pytestmark = needs_linux
+pytestmark = [needs_linux, pytest.mark.slow]  # they wait for timeouts
 
 # A worker whose work is the code that it is given.
 WORKER = """

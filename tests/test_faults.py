@@ -23,7 +23,10 @@ def flags(tmp_path):
     return ("train", "--train_files", train, "--dev_files", dev, *TINY, "--epochs", 2, "--device", "cpu")
 
 
-@pytest.mark.parametrize(("code", "fix"), [(errno.ENOSPC, "Free some space"), (errno.EROFS, "can be written to")])
+@pytest.mark.parametrize(
+    ("code", "fix"),
+    [(errno.ENOSPC, "Free some space"), pytest.param(errno.EROFS, "can be written to", marks=pytest.mark.slow)],
+)
 def test_disk_that_fails_during_a_save_leaves_the_last_checkpoint(cli, flags, tmp_path, monkeypatch, code, fix):
     run, save = tmp_path / "run", np.save
 
@@ -48,6 +51,7 @@ def test_record_on_a_full_disk_is_named(tmp_path):
         runlog.append(tmp_path, "epoch")
 
 
+@pytest.mark.slow
 def test_closed_pipes_cost_neither_the_training_nor_the_export(flags, tmp_path):
     """As after `train ... 2>&1 | head`."""
     run, more = tmp_path / "run", ("--test_files", tmp_path / "dev.csv", "--export_dir", tmp_path / "export")
@@ -60,6 +64,7 @@ def test_closed_pipes_cost_neither_the_training_nor_the_export(flags, tmp_path):
     assert list((tmp_path / "export").glob("*.tflite"))
 
 
+@pytest.mark.slow
 def test_run_that_dies_before_any_change_to_its_folder_resumes_to_the_same_end(cli, flags, tmp_path, monkeypatch):
     """A copy of the folder before each rename and removal is what a kill at that moment would leave."""
     run, copies = tmp_path / "run", []
@@ -109,6 +114,7 @@ def test_damaged_checkpoint_is_replaced_by_its_twin_and_a_lost_best_does_not_sto
     assert (result.code, f"set aside as {run}/earlier_{best.name}" in result.err) == (0, True), result.err
 
 
+@pytest.mark.slow
 def test_damaged_store_of_compiled_kernels_costs_only_time(tmp_path):
     program = "from deepspeech_tf.ops import simd; print(simd.exchange_float_mode(-1) >= 0)"
     variables = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}

@@ -12,6 +12,7 @@ from deepspeech_tf.checkpoints.store import CheckpointStore
 from helpers import script
 
 
+@pytest.mark.slow
 def test_run_stopped_by_each_signal_ends_exactly_as_an_unbroken_one(cli, tmp_path):
     flags = (
         *("--train_files", make_csv(tmp_path / "train.csv", 80), "--n_hidden", 16, "--epochs", 3),

@@ -35,6 +35,7 @@ def test_healthy_run_is_measured_projected_and_writes_no_checkpoint(speed, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_slow_reader(speed, monkeypatch):
     read = Sample.read
     monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 1)
@@ -44,6 +45,7 @@ def test_slow_reader(speed, monkeypatch):
     assert "--feature_cache" in verdict
 
 
+@pytest.mark.slow
 def test_retracing_step(speed, monkeypatch):
     init = TrainStep.__init__
 
@@ -55,6 +57,7 @@ def test_retracing_step(speed, monkeypatch):
     assert json.loads(speed("--json").out)["verdict"]["id"] == "retracing"
 
 
+@pytest.mark.slow
 def test_wasteful_padding(speed, tmp_path):
     soundfile.write(tmp_path / "long.wav", np.random.default_rng(0).normal(0, 0.1, 16000 * 12), 16000)
     write_csv(tmp_path / "train.csv", [*demo_rows(7), (tmp_path / "long.wav", "a")])
@@ -72,6 +75,7 @@ def test_gpu_samples_become_one_hint(utilisation, throttling, expected):
     assert (hint and hint.id) == expected
 
 
+@pytest.mark.slow
 def test_comparison_with_the_cpu_runs_without_cudnn_beside_a_gpu(speed, monkeypatch):
     from deepspeech_tf.tools.speed.measure import Benchmark
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -10,12 +11,15 @@ import yaml
 from corpora import TINY, events, make_csv, stored
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
+from deepspeech_tf.cli.main import main
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.training import TrainingOptions
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.training import monitor, trainer
 from deepspeech_tf.training.engine import Engine
 from deepspeech_tf.training.progress import Progress
+from deepspeech_tf.training.resume import initial_state
 from deepspeech_tf.training.step import TrainStep
 from helpers import DATA, run_script
 
@@ -25,22 +29,40 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.fixture
-def train(cli, tmp_path, run):
-    """Trains on 10 clips, in three steps an epoch."""
-    csv = make_csv(tmp_path / "train.csv", 10)
-    return lambda *flags: cli("train", "--train_files", csv, "--checkpoint_dir", run, *TINY, *flags)
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    """Ten clips, which make three steps an epoch."""
+    return make_csv(tmp_path_factory.mktemp("corpus") / "train.csv", 10)
+
+
+@pytest.fixture(scope="module")
+def dev(clips):
+    return make_csv(clips.with_name("dev.csv"), 4, start=10)
+
+
+@pytest.fixture(scope="module")
+def two_epochs(clips, dev, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    flags = ("--train_files", clips, "--dev_files", dev, "--checkpoint_dir", folder, *TINY, "--epochs", 2)
+    assert main(["train", *map(str, flags)]) == 0
+    return folder
 
 
 @pytest.fixture
-def dev(tmp_path):
-    return make_csv(tmp_path / "dev.csv", 4, start=10)
+def trained(two_epochs, run):
+    """Puts a finished run of two epochs, with dev, in the test's folder."""
+    shutil.copytree(two_epochs, run)
 
 
-def test_main_job_as_a_real_process(tmp_path, run, dev):
-    csv = make_csv(tmp_path / "train.csv", 10)
+@pytest.fixture
+def train(cli, clips, run):
+    return lambda *flags: cli("train", "--train_files", clips, "--checkpoint_dir", run, *TINY, *flags)
+
+
+@pytest.mark.slow
+def test_main_job_as_a_real_process(tmp_path, run, clips, dev):
     result = run_script(
-        *("train", "--train_cudnn", "--train_files", csv, "--dev_files", dev, "--test_files", dev, *TINY),
+        *("train", "--train_cudnn", "--train_files", clips, "--dev_files", dev, "--test_files", dev, *TINY),
         *("--alphabet_config_path", DATA / "alphabet.txt", "--checkpoint_dir", run, "--epochs", 2),
         *("--summary_dir", tmp_path / "board", "--test_output_file", tmp_path / "out.json"),
         env={"CUDA_VISIBLE_DEVICES": ""},
@@ -60,7 +82,7 @@ def test_main_job_as_a_real_process(tmp_path, run, dev):
     assert "since it reached --epochs 2" in result.err
     assert result.out.startswith(f"Test on {dev} - WER: ")
 
-    audio_seconds = sum(len(sample.read(16000).samples) for sample in read_csv(str(csv))) / 16000
+    audio_seconds = sum(len(sample.read(16000).samples) for sample in read_csv(str(clips))) / 16000
     for number, epoch in enumerate(events(run), 1):
         assert (epoch["epoch"], epoch["step"], epoch["clips"]) == (number, 3 * number, 10)
         assert (epoch["replicas"], epoch["precision"]) == (1, "float32")
@@ -74,11 +96,18 @@ def test_main_job_as_a_real_process(tmp_path, run, dev):
     assert (run / "report.html").is_file()
 
 
-def test_finished_run_trains_more_and_equals_one_long_run(train, cli, run, tmp_path):
-    assert "built from the data" in train("--epochs", 2).err
-    assert "has finished, after 2 epochs. Training 2 more" in train("--epochs", 2).err
-    train("--epochs", 4, "--checkpoint_dir", tmp_path / "long")
-    assert [epoch["train_loss"] for epoch in events(run)] == [e["train_loss"] for e in events(tmp_path / "long")]
+def test_finished_run_trains_more_and_equals_one_long_run_that_times_its_phases(trained, train, run, dev, tmp_path):
+    result = train("--epochs", 2, "--test_files", dev, "--max_to_keep", 2)
+    assert "has finished, after 2 epochs. Training 2 more" in result.err
+    # Without dev, the earlier best is set aside, and is not tested in place of the model just trained.
+    assert "(epoch 4, step 12).\nTesting" in result.err
+    assert sorted(path.name.split("-")[0] for path in run.glob("*.npz")) == ["earlier_best_dev", "train", "train"]
+
+    long = tmp_path / "long"
+    assert "built from the data" in train("--epochs", 4, "--time_phases_every", 5, "--checkpoint_dir", long).err
+    assert [epoch["train_loss"] for epoch in events(run)] == [epoch["train_loss"] for epoch in events(long)]
+    assert [entry["step"] for entry in events(long, "phases")] == [5, 10]
+    assert list(events(long, "phases")[0]["seconds"]) == ["forward", "loss", "backward", "update"]
 
 
 def test_run_that_failed_in_its_test_only_tests_again(train, run, dev, monkeypatch):
@@ -89,31 +118,32 @@ def test_run_that_failed_in_its_test_only_tests_again(train, run, dev, monkeypat
     assert ("already complete" in result.err, "Test on" in result.out, len(events(run))) == (True, True, 1)
 
 
-def test_changed_rate_wins_and_the_same_rate_keeps_reductions(train, run, dev):
-    plateau = ("--dev_files", dev, "--reduce_lr_on_plateau", "--plateau_epochs", 1, "--es_min_delta", 1e6)
-    train("--epochs", 2, "--learning_rate", 0.01, *plateau)
-    train("--epochs", 1, "--learning_rate", 0.01, "--dev_files", dev)
-    train("--epochs", 1, "--dev_files", dev)
-    train("--epochs", 1, "--learning_rate", 0.01, "--force_initialize_learning_rate", "--dev_files", dev)
-    assert "0.02 replaces the stored rate" in train("--epochs", 1, "--learning_rate", 0.02, "--dev_files", dev).err
-    assert [epoch["learning_rate"] for epoch in events(run)] == pytest.approx([0.01, 0.01, 0.001, 0.001, 0.01, 0.02])
-
-
-def test_plateau_goes_back_to_the_best_weights(train, run, dev):
-    train("--epochs", 1, "--dev_files", dev)
-    ruin = ("--learning_rate", 3, "--reduce_lr_on_plateau", "--plateau_epochs", 1)
-    result = train("--epochs", 1, "--dev_files", dev, *ruin)
-    assert "from the model of epoch 1" in result.err
+def test_plateau_goes_back_to_the_best_weights_and_only_a_changed_rate_undoes_it(trained, train, run, dev):
+    result = train(
+        "--epochs", 1, "--dev_files", dev, "--learning_rate", 3, "--reduce_lr_on_plateau", "--plateau_epochs", 1
+    )
+    assert "3 replaces the stored rate" in result.err
+    assert "from the model of epoch 2" in result.err
     assert "Warning: No epoch of this run beat" in result.err
     last, best = stored(run), stored(run, "best")
-    assert (last.progress["epoch"], best.progress["epoch"]) == (2, 1)
+    assert (last.progress["epoch"], best.progress["epoch"]) == (3, 2)
     assert np.array_equal(last.model.weights["lstm/kernel"], best.model.weights["lstm/kernel"])
 
+    def rate(**options):
+        return initial_state(Config.of(checkpoint_dir=run, **options), []).progress.learning_rate
 
-def test_early_stop_says_why(train, run, dev):
-    result = train("--epochs", 9, "--dev_files", dev, "--early_stop", "--es_epochs", 2, "--es_min_delta", 1e6)
-    assert "stopped after 3 epochs" in result.err
+    assert [rate(), rate(learning_rate=3)] == pytest.approx([0.3, 0.3])
+    assert [rate(learning_rate=3, force_initialize_learning_rate=True), rate(learning_rate=0.02)] == [3, 0.02]
+    train("--epochs", 1, "--learning_rate", 3)
+    assert [epoch["learning_rate"] for epoch in events(run)] == pytest.approx([0.001, 0.001, 3, 0.3])
+
+
+def test_early_stop_says_why_and_the_latest_few_and_the_best_are_kept(train, run, dev):
+    stopping = ("--early_stop", "--es_epochs", 2, "--es_min_delta", 1e6)
+    assert "stopped after 3 epochs" in train("--epochs", 9, "--dev_files", dev, *stopping, "--max_to_keep", 2).err
     assert "--early_stop" in events(run, "stop")[0]["reason"]
+    assert sorted(path.name[:5] for path in run.glob("*.npz")) == ["best_", "train", "train"]
+    assert stored(run).progress["epoch"] == 3
 
 
 def test_small_gain_is_a_new_best_but_no_progress():
@@ -122,36 +152,22 @@ def test_small_gain_is_a_new_best_but_no_progress():
     assert verdicts == [(True, False), (True, False), (False, True), (True, False), (False, False), (False, True)]
 
 
-def test_latest_few_and_the_best_are_kept(train, run, dev):
-    train("--epochs", 4, "--max_to_keep", 2, "--dev_files", dev)
-    assert sorted(path.name[:5] for path in run.glob("*.npz")) == ["best_", "train", "train"]
-    assert stored(run).progress["epoch"] == 4
-
-
-def test_an_older_best_is_not_tested_in_place_of_the_model_just_trained(train, run, dev):
-    train("--epochs", 1, "--dev_files", dev)
-    assert "(epoch 2, step 6).\nTesting" in train("--epochs", 1, "--test_files", dev).err
-    assert len(list(run.glob("earlier_best*"))) == 1
-
-
-def test_damaged_latest_checkpoint_falls_back_and_says_so(train, run):
-    train("--epochs", 2)
+def test_damaged_latest_checkpoint_falls_back_and_says_so(trained, train, run, dev):
     expected = [epoch["train_loss"] for epoch in events(run)]
     latest = stored(run).path
-    latest.write_bytes(latest.read_bytes()[:5000])
-    assert f"{latest} is cut short" in train("--epochs", 2).err
+    for path in (latest, stored(run, "best").path):  # the best is a copy of the latest
+        path.write_bytes(path.read_bytes()[:5000])
+    assert f"{latest} is cut short" in train("--epochs", 2, "--dev_files", dev).err
     assert [epoch["train_loss"] for epoch in events(run)] == expected
 
 
-def test_starting_afresh_keeps_the_earlier_run(train, run):
-    train("--epochs", 2)
+def test_starting_afresh_keeps_the_earlier_run(trained, train, run):
     assert train("--epochs", 1, "--load_train", "init", "--n_hidden", 8).code == 0
     assert (len(events(run)), len(events(run / "earlier-run-1"))) == (1, 2)
     assert stored(run / "earlier-run-1").model.settings["n_hidden"] == 16
 
 
-def test_size_that_contradicts_the_checkpoint_is_an_error(train):
-    train("--epochs", 1)
+def test_size_that_contradicts_the_checkpoint_is_an_error(trained, train):
     result = train("--n_hidden", 32)
     assert (result.code, "--n_hidden is 32" in result.err, "has 16" in result.err) == (2, True, True)
 
@@ -191,8 +207,8 @@ def spoil_features(monkeypatch, is_spoilt):
     monkeypatch.setattr(Pipeline, "load", spoiling)
 
 
-def test_clips_behind_a_nonfinite_step_are_named_and_kept_out(train, run, tmp_path, monkeypatch):
-    victim = read_csv(str(tmp_path / "train.csv"))[3]
+def test_clips_behind_a_nonfinite_step_are_named_and_kept_out(train, run, clips, monkeypatch):
+    victim = read_csv(str(clips))[3]
     spoil_features(monkeypatch, lambda sample: sample.path == victim.path)
     result = train("--epochs", 1)
     assert f"{victim.place}: {victim.path}" in result.err
@@ -229,25 +245,16 @@ def test_run_of_days_says_so_at_once_with_one_hint(train, monkeypatch):
     assert result.err.count("Raise --train_batch_size") + result.err.count("Pass --feature_cache") == 1
 
 
-def test_phases_are_timed_on_request_and_change_nothing(train, run, tmp_path):
-    train("--epochs", 2, "--time_phases_every", 3)
-    train("--epochs", 2, "--checkpoint_dir", tmp_path / "plain")
-    assert [entry["step"] for entry in events(run, "phases")] == [3, 6]
-    assert list(events(run, "phases")[0]["seconds"]) == ["forward", "loss", "backward", "update"]
-    assert events(run)[1]["train_loss"] == events(tmp_path / "plain")[1]["train_loss"]
-
-
-def test_out_of_memory_names_the_batch_and_the_same_command_then_finishes(train, run, dev, monkeypatch):
+def test_out_of_memory_names_the_batch_and_the_same_command_then_finishes(trained, train, run, monkeypatch):
     def full(*_, **__):
         raise tf.errors.ResourceExhaustedError(None, None, "OOM")
 
-    train("--epochs", 1, "--dev_files", dev)
     with monkeypatch.context() as patch:
         patch.setattr(TrainStep, "__call__", full)
         result = train("--epochs", 1, "--load_train", "best")
     assert (result.code, "The longest is" in result.err, "Even one clip" in result.err) == (2, True, True)
     assert train("--epochs", 1, "--load_train", "best").code == 0
-    assert len(events(run)) == 2
+    assert len(events(run)) == 3
 
 
 def test_folder_whose_name_is_not_utf8(train, run, tmp_path):

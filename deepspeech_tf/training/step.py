@@ -78,12 +78,16 @@ class TrainStep:
         self.gradient_graph = self._graph(self._compute_gradients, self._micro_batch_spec, number, number)
         self.update_graph = self._graph(self._apply_gradients, [sums] * replicas, scalar, flag)
         self._packed_graph = self._graph(self._pack_update, [sums] * replicas)
+        signature = [self._micro_batch_spec, number, scalar, flag]
+        self._fused_graph = tf.function(self._fused_step, input_signature=signature, autograph=False)
         self._add_graph = self._graph(lambda pair: tf.nest.map_structure(tf.add, *pair), [(sums, sums)] * replicas)
 
     def __call__(
         self, micro_batches: Sequence[MicroBatch], number: int, rate: float, dry_run: bool = False
     ) -> StepResult:
         """Step `number` of the run. A dry run takes the same memory, but changes nothing and waits for no worker."""
+        if len(micro_batches) == 1 and self.strategy.num_replicas_in_sync == 1:
+            return self._fused_graph(list(micro_batches[0]), number, rate, dry_run)
         losses, sums = self.accumulate(micro_batches, number)
         if dry_run and self.strategy.num_replicas_in_sync > len(sums):
             return StepResult(losses, tf.constant(False), tf.constant(False))
@@ -109,6 +113,11 @@ class TrainStep:
     def packed_update(self, sums: list[Sums]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """In place of `apply`, for parameter servers: also returns the gradients and statistics, as one vector."""
         return self._packed_graph(sums)[0]
+
+    def _fused_step(self, inputs: MicroBatch, number: tf.Tensor, rate: tf.Tensor, dry_run: tf.Tensor) -> StepResult:
+        """Both graphs as one, which lets TensorFlow scale the gradients in place."""
+        ((losses, sums),) = self.gradient_graph(inputs, number, 0)
+        return StepResult(losses, *self.apply([sums], rate, dry_run))
 
     def _compute_gradients(self, inputs: ReplicaBatch, number: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, Sums]:
         batch, is_real = inputs.batch, tf.cast(inputs.is_real, tf.float32)
