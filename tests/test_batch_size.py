@@ -82,6 +82,7 @@ def test_dry_run_changes_nothing_and_parts_give_the_same_updates(train, card, tm
         np.testing.assert_allclose(weights(tmp_path / name), weights(tmp_path / "whole"), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_auto_size_is_kept_on_resuming_and_stays_auto_in_the_config(train, card, tmp_path):
     card["clips"] = 3
     assert "auto comes to 3 clips, the most that fit" in train("run", "--train_batch_size", "auto").err

@@ -98,6 +98,7 @@ def test_folder_left_by_a_killed_export_does_not_block_training(cli, flags, tmp_
     assert cli(*flags, "--epochs", 0, "--checkpoint_dir", tmp_path / "run").code == 0
 
 
+@pytest.mark.slow
 def test_damaged_checkpoint_is_replaced_by_its_twin_and_a_lost_best_does_not_stop_training(cli, flags, tmp_path):
     run = tmp_path / "run"
     assert cli(*flags, "--checkpoint_dir", run).code == 0
@@ -139,6 +140,7 @@ def test_writing_goes_through_a_link_and_to_a_redirected_stream(tmp_path):
     assert (tmp_path / "real").read_text() == "new and more"
 
 
+@pytest.mark.slow
 def test_interrupted_run_outlasts_an_export_and_its_saved_options_resume_it(cli, flags, tmp_path, monkeypatch):
     from deepspeech_tf.training.trainer import Trainer
 

@@ -43,17 +43,20 @@ def test_adam_follows_deepspeechs_formula_and_only_adamw_decays(optimizer, decay
     np.testing.assert_allclose(after_updates(optimizer=optimizer, epsilon=1e-3, weight_decay=0.3), w, atol=2e-5)
 
 
-@pytest.mark.parametrize("shape", [(3, 2, 4), (4, 6)])
-def test_muon_moves_a_hidden_kernel_by_the_quintic_of_its_singular_values_and_the_output_as_adamw(shape):
+@pytest.mark.parametrize(
+    ("name", "shape", "rows"),
+    [("conv/kernel", (3, 2, 4), 6), ("dense/kernel", (4, 6), 4), ("attention/query/kernel", (4, 2, 3), 4)],
+)
+def test_muon_moves_a_hidden_kernel_by_the_quintic_of_its_singular_values_and_the_output_as_adamw(name, shape, rows):
     start, *gradients = np.random.default_rng(1).normal(size=(5, *shape)).astype(np.float32)
     hidden, output = tf.Variable(start), tf.Variable(START)
     options = OptimizerOptions(optimizer="muon", weight_decay=0.3)
-    optimizer = build_optimizer({"hidden/kernel": hidden, "output/kernel": output}, options, "output")
+    optimizer = build_optimizer({name: hidden, "output/kernel": output}, options, "output")
     w, m = start, 0
     for g, other in zip(gradients, GRADIENTS, strict=True):
         optimizer.apply([tf.constant(g), tf.constant(other)], tf.constant(0.1), tf.constant(True))
         m = 0.9 * m + g
-        u, s, v = np.linalg.svd((0.9 * m + g).reshape(-1, shape[-1]), full_matrices=False)
+        u, s, v = np.linalg.svd((0.9 * m + g).reshape(rows, -1), full_matrices=False)
         s /= np.linalg.norm(s)
         for _ in range(4):
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
@@ -120,6 +123,7 @@ def test_average_of_the_best_epochs_is_used_only_if_it_is_better(train, tmp_path
     assert np.array_equal(stored(run).model.weights["lstm/kernel"], fourth)
 
 
+@pytest.mark.slow
 def test_changing_the_optimiser_or_the_choice_of_best_on_resuming_is_announced(train, tmp_path):
     train("--epochs", 1, "--lr_schedule", "polynomial", "--decay_power", 1)
     assert events(tmp_path / "run")[0]["learning_rate"] == pytest.approx(0.001 / 4)  # the second of two steps

@@ -2,19 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
 import yaml
 
-from corpora import TINY, events, make_csv, stored
+from corpora import TINY, demo_rows, events, make_csv, stored
 from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.cli.main import main
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.training import TrainingOptions
-from deepspeech_tf.data.manifests.csv import read_csv
+from deepspeech_tf.data.manifests.csv import read_csv, write_csv
 from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.training import monitor, trainer
 from deepspeech_tf.training.engine import Engine
@@ -110,6 +111,7 @@ def test_finished_run_trains_more_and_equals_one_long_run_that_times_its_phases(
     assert list(events(long, "phases")[0]["seconds"]) == ["forward", "loss", "backward", "update"]
 
 
+@pytest.mark.slow
 def test_run_that_failed_in_its_test_only_tests_again(train, run, dev, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("deepspeech_tf.inference.scoring.write_results", lambda *_: os.stat("/no/such/disk"))
@@ -189,6 +191,7 @@ def test_idle_flags_are_announced(train):
     assert "No effect without --dev_files: --early_stop" in train("--epochs", 0, "--early_stop").err
 
 
+@pytest.mark.slow
 def test_bytes_mode_and_layer_norm_are_remembered(train, cli, run, dev):
     train("--epochs", 1, "--bytes_output_mode", "--layer_norm", "--dev_files", dev)
     result = cli("evaluate", "--checkpoint_dir", run, "--test_files", dev)
@@ -255,6 +258,14 @@ def test_out_of_memory_names_the_batch_and_the_same_command_then_finishes(traine
     assert (result.code, "The longest is" in result.err, "Even one clip" in result.err) == (2, True, True)
     assert train("--epochs", 1, "--load_train", "best").code == 0
     assert len(events(run)) == 3
+
+
+def test_epoch_line_labels_a_dev_set_that_is_trained_on_and_leads_with_cer_without_words(cli, run, tmp_path):
+    write_csv(tmp_path / "zh.csv", [(audio, "今天天气很好") for audio, _ in demo_rows(4)])
+    sets = ("--train_files", tmp_path / "zh.csv", "--dev_files", tmp_path / "zh.csv")
+    notices = cli("train", *sets, "--checkpoint_dir", run, *TINY, "--epochs", 1, "--best_by", "wer").err
+    assert re.search(r"Epoch 1/1: .*, CER [0-9.]+%, WER [0-9.]+% \(trained on\) \(best\)", notices)
+    assert "--best_by cer would choose better" in notices
 
 
 def test_folder_whose_name_is_not_utf8(train, run, tmp_path):

@@ -15,7 +15,7 @@ class Tally:
     batches: int = 0
     clips: int = 0
     nonfinite_clips: int = 0
-    loss: float = 0.0  # of the other clips
+    loss: float = 0.0  # summed over the clips that are finite
     audio_seconds: float = 0.0
     seconds: float = 0.0
     input_wait_seconds: float = 0.0
@@ -33,10 +33,10 @@ class Tally:
 @dataclass
 class Progress:
     learning_rate: float
-    initial_learning_rate: float  # as last typed, before any reduction
+    initial_learning_rate: float  # as last given, before any reduction
     epoch: int = 0  # finished epochs
     step: int = 0
-    tally: Tally = field(default_factory=Tally)  # of the epoch under way
+    tally: Tally = field(default_factory=Tally)  # of the current epoch
     plan: str = ""  # identifies the batches that `tally` counts
 
     # One run is one command, however often it is interrupted and typed again.
@@ -44,21 +44,21 @@ class Progress:
     run_start_epoch: int = 0
     stopped_early: bool = False
 
-    dev_set: str = ""  # identifies the clips behind the figures that follow
-    best_dev_loss: float | None = None  # the lowest, whatever picks the best checkpoint
+    dev_set: str = ""  # identifies the dev clips that the next figures come from
+    best_dev_loss: float | None = None  # the lowest so far, whatever --best_by says
     best_epoch: int = 0
     epochs_without_progress: int = 0
     best_by: str = "loss"
-    best_score: list[float] = field(default_factory=list)  # that figure and the loss, which breaks ties
+    best_score: list[float] = field(default_factory=list)  # the --best_by figure, then the loss to break ties
     candidates: list[list[Any]] = field(default_factory=list)  # [score, epoch] for --average_best, the best first
     averaged_at: int = 0  # the epoch after which they were last averaged
     averaged_epochs: list[int] = field(default_factory=list)  # only in a checkpoint that is an average
-    auto_batch_size: int = 0  # what "auto" came to
+    auto_batch_size: int = 0  # what --train_batch_size auto has found
 
-    source: list[str] = field(default_factory=list)  # its absolute path, and the one from the save folder
+    source: list[str] = field(default_factory=list)  # the source model's path: absolute, and from the save folder
     dropped_layers: int = 0
     freezing: list[int] = field(default_factory=list)  # --freeze_source_layers and --freeze_epochs, as last given
-    frozen_since: int = 0  # the epoch from which they count
+    frozen_since: int = 0  # the epoch from which --freeze_epochs counts
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Progress":
