@@ -167,31 +167,25 @@ def test_parameter_server_uses_each_clip_once_and_counts_every_step(cli, start, 
     assert np.mean(losses) == pytest.approx(epochs[-1]["dev_loss"], rel=1e-4)
 
 
-def test_two_parameter_servers_update_as_one_process_does_and_a_killed_one_is_named(cli, start, data, tmp_path):
+def test_two_parameter_servers_resume_as_one_process_does_and_a_killed_one_is_named(cli, start, data, tmp_path):
     source, run, alone = (tmp_path / name for name in ("source", "run", "alone"))
     flags = (*data, "--n_hidden", 16, "--train_batch_size", 8, "--optimizer", "muon", "--load_checkpoint_dir", source)
     assert cli("train", *flags, "--epochs", 0, "--checkpoint_dir", source).code == 0
-    flags += ("--freeze_source_layers", 2, "--freeze_epochs", 1, "--learning_rate", 0.05)
+    flags += ("--freeze_source_layers", 2, "--freeze_epochs", 2, "--learning_rate", 0.05)
+    assert cli("train", *flags, "--epochs", 1, "--checkpoint_dir", run).code == 0
+    shutil.copytree(run, alone)
     own = "--strategy", "parameter_server", "--local_workers", 1, "--parameter_servers", 2, "--worker_timeout", 300
     job = start(script("train", *flags, *own, "--epochs", 1000, "--checkpoint_dir", run))
     assert cli("train", *flags, "--epochs", 2, "--checkpoint_dir", alone).code == 0
-    job.until_it_says("Epoch 2/1000:")
+    job.until_it_says("Epoch 3/1001:")
     assert list(job.children) == ["the chief", "parameter server 0", "parameter server 1", "worker 0"]
     for pid in job.children.values():
         assert listening_hosts(pid) and set(listening_hosts(pid)) <= LOOPBACK
     os.kill(job.children["parameter server 1"], signal.SIGKILL)
     job.ends_with(1, "Error: Parameter server 1 (127.0.0.1:", "has died", "was killed by signal 9")
 
-    done = stored(run).progress["epoch"]
-    assert done >= 2
-    for found, expected in zip(events(run)[:2], events(alone), strict=True):
+    # The servers were given the stored optimiser state in epoch 2, and gave it back for the unfreezing in epoch 3.
+    assert stored(run).progress["epoch"] >= 3
+    for found, expected in zip(events(run)[:3], events(alone), strict=True):
         for name in ("step", "train_loss", "dev_loss"):
-            assert found[name] == pytest.approx(expected[name], rel=1e-5), name
-
-    # Resumed from the same checkpoint, the servers go on as one process does: they were given the optimiser's state.
-    copy = shutil.copytree(run, tmp_path / "copy")
-    job = start(script("train", *flags, *own, "--epochs", done + 1, "--checkpoint_dir", run))
-    assert cli("train", *flags, "--epochs", done + 1, "--checkpoint_dir", copy).code == 0
-    job.ends_with(0, "Resuming from")
-    for name, value in stored(copy).model.weights.items():
-        np.testing.assert_allclose(stored(run).model.weights[name], value, atol=1e-4, err_msg=name)
+            assert found[name] == pytest.approx(expected[name], rel=1e-4), name

@@ -117,7 +117,7 @@ def test_damaged_checkpoint_is_replaced_by_its_twin_and_a_lost_best_does_not_sto
 
 @pytest.mark.slow
 def test_damaged_store_of_compiled_kernels_costs_only_time(tmp_path):
-    program = "from deepspeech_tf.ops import simd; print(simd.exchange_float_mode(-1) >= 0)"
+    program = "from deepspeech_tf.ops.cpu import simd; print(simd.exchange_float_mode(-1) >= 0)"
     variables = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
 
     def warns():
