@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test lint docs docker-check gpu-check
+.PHONY: help demo test test-slow test-all lint docs docker-check gpu-check
 
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -24,8 +24,15 @@ demo: .venv/.runtime  ## train on synthetic English, fine-tune on Russian, trans
 	$(BIN)/python bin/transcribe.py --checkpoint_dir demo/en data/en/audio/test-002.opus
 
 # In the order of their names. By their count of tests, the slowest files would come last and leave a core idle.
-test: .venv/.dev  ## run the tests
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test: .venv/.dev  ## run the quick tests
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/.dev  ## run the others: real processes, clusters and large networks
+	$(PYTEST) -m slow
+
+test-all: test test-slow  ## run both
 
 lint: .venv/.dev  ## ruff, mypy and the direction of imports
 	$(BIN)/ruff check .

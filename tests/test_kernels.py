@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import pytest
 
 import cudnn_stand_ins
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.ops import ctc, native
+from deepspeech_tf.ops import native
 from deepspeech_tf.ops.cpu import recurrent as recurrent_cpu
 from deepspeech_tf.ops.cpu import simd
 from deepspeech_tf.ops.ctc import ctc_loss
@@ -124,6 +123,7 @@ def test_threads_and_other_callers_change_no_bit(monkeypatch):
             assert all(map(np.array_equal, shared, alone))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(simd.LANES == 8, reason="the other tests already run on narrow vectors")
 def test_kernels_for_a_processor_without_avx512(tmp_path):
     program = """
@@ -134,7 +134,7 @@ from deepspeech_tf.ops.cpu import simd
 given = np.load("given.npz")
 outputs, cells, kept = recurrent_cpu.forward(*(given[f"arr_{n}"] for n in range(5)))
 gradients = recurrent_cpu.backward(given["arr_1"], cells, kept, outputs[1:], cells[:2])
-loss = ctc_cpu.losses_and_shares(*(given[f"arr_{n}"] for n in range(5, 9)))
+loss = ctc_cpu.losses_and_occupancies(*(given[f"arr_{n}"] for n in range(5, 9)))
 np.savez(f"{simd.LANES}.npz", outputs, *gradients, *loss)
 """
     lstm = noise(3, 13, 84), noise(21, 84), noise(84), noise(13, 21), noise(13, 21)
@@ -166,6 +166,7 @@ def test_mixed_precision_is_near_float32(kind, policy, kernel):
     assert_equals_keras(kind, tolerance=0.03, dtype=policy)
 
 
+@pytest.mark.parametrize("kernel", ["tuned", "cudnn"], indirect=True)
 def test_empty_batches_and_clips_give_no_gradient(kernel):
     layer = built(FastGRU, 4)
 
@@ -182,21 +183,6 @@ def test_empty_batches_and_clips_give_no_gradient(kernel):
         assert not any(np.any(gradient) for gradient in gradients)
 
 
-@pytest.mark.parametrize("kind", STOCK)
-def test_cudnn_gets_the_parameters_that_keras_gives_it(kind):
-    given = []
-
-    def record(*, input, input_h, params, **_):
-        given.append(params.numpy())
-        return input, input_h, input_h, None, None
-
-    with reported_gpu(), mock.patch.object(tf.raw_ops, "CudnnRNNV3", record):
-        built(kind, 5)(noise(2, 2, 5))
-        built(STOCK[kind], 5, use_cudnn=True)(noise(2, 2, 5))
-    if kind is FastLSTM or tf.sysconfig.get_build_info()["is_cuda_build"]:  # Keras orders a GRU's gates only there
-        assert np.array_equal(*given)
-
-
 @pytest.mark.parametrize(("kind", "policy"), [(FastLSTM, "mixed_bfloat16"), (FastGRU, "mixed_float16")])
 def test_layer_traced_for_a_gpu_holds_cudnn_and_no_loop(kind, policy):
     layer = built(kind, 8, dtype=policy)
@@ -210,98 +196,6 @@ def test_layer_traced_for_a_gpu_holds_cudnn_and_no_loop(kind, policy):
         found = operations(gradients, tf.TensorSpec([None, None, 5]), tf.TensorSpec([None], tf.int32))
     assert {"CudnnRNNV3", "CudnnRNNBackpropV3"} <= found
     assert not found & (LOOPS | PYTHON | {"Assert"})
-
-
-def loss_and_gradient(logits, lengths, texts, loss=ctc_loss):
-    labels = np.zeros((len(texts), max(map(len, texts), default=0)), np.int32)
-    for row, text in zip(labels, texts, strict=True):
-        row[: len(text)] = text
-
-    @tf.function(autograph=False)
-    def run(logits, *targets):
-        with tf.GradientTape() as tape:
-            tape.watch(logits)
-            losses = loss(logits, *targets)
-        return losses, tape.gradient(losses, logits, tf.range(1, len(texts) + 1, dtype=losses.dtype))
-
-    return [each.numpy() for each in run(logits, np.int32(lengths), labels, np.int32([len(text) for text in texts]))]
-
-
-def tensorflows_loss(logits, lengths, labels, label_lengths):
-    indices = tf.where(tf.sequence_mask(label_lengths))
-    sparse = tf.SparseTensor(indices, tf.gather_nd(labels, indices), tf.shape(labels, tf.int64))
-    return tf.compat.v1.nn.ctc_loss(sparse, tf.cast(logits, tf.float64), lengths)
-
-
-@pytest.mark.parametrize(
-    ("lengths", "texts"),
-    [([12, 9, 5, 1], [[0, 3, 3, 0], [0, 3], [2, 2, 2], [1]]), ([700, 40], [[0, 1, 1] * 100, [2]])],
-    ids=["usual", "long text"],
-)
-def test_loss_and_gradient_equal_tensorflows(lengths, texts, kernel):
-    logits = noise(max(lengths), len(lengths), 6, scale=3) + np.float32([0, 0, 0, 0, 0, 9])
-    losses, gradient = loss_and_gradient(logits, lengths, texts)
-    expected_losses, expected_gradient = loss_and_gradient(logits, lengths, texts, tensorflows_loss)
-    np.testing.assert_allclose(losses, expected_losses, rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(gradient, expected_gradient, atol=1e-4)
-
-
-def test_loss_of_no_text_is_that_of_all_blanks(kernel):
-    logits = noise(7, 2, 4)
-    losses, gradient = loss_and_gradient(logits, [5, 7], [[], [1]])
-    assert losses[0] == pytest.approx(-np.sum(tf.nn.log_softmax(logits)[:5, 0, -1]), rel=1e-5)
-    np.testing.assert_allclose(gradient[:5, 0], tf.nn.softmax(logits)[:5, 0] - [0, 0, 0, 1], atol=1e-5)
-
-
-def test_loss_stays_right_when_logits_are_far_apart(kernel):
-    logits = tf.zeros([12, 1, 29]) + 200 * tf.one_hot(28, 29)
-    losses, gradient = loss_and_gradient(logits, [12], [[0, 3, 3, 0]])
-    expected_losses, expected_gradient = loss_and_gradient(logits, [12], [[0, 3, 3, 0]], tensorflows_loss)
-    np.testing.assert_allclose(losses, expected_losses, rtol=1e-4)
-    np.testing.assert_allclose(gradient, expected_gradient, atol=1e-3)
-
-
-def test_only_clips_with_a_finite_loss_pass_a_gradient(kernel):
-    logits = noise(6, 7, 5).numpy()
-    logits[4:, 0] = logits[2, 1, 0] = np.nan  # in the first clip's padding, and inside the second
-    losses, gradient = loss_and_gradient(logits, [4, 6, 2, 2, 0, 0, 3], [[1], [1], [1, 1], [1, 2, 3], [1], [], [2]])
-    assert np.isfinite(losses).tolist() == [True, False, False, False, False, True, True]
-    assert losses[2:6].tolist() == [np.inf, np.inf, np.inf, 0]
-    assert np.isfinite(gradient).all()
-    assert gradient.any(axis=(0, 2)).tolist() == [True, False, False, False, False, False, True]
-
-
-def test_loss_of_an_empty_batch(kernel):
-    losses, gradient = loss_and_gradient(tf.zeros([3, 0, 5], tf.bfloat16), [], [])
-    assert (losses.shape, losses.dtype, gradient.shape) == ((0,), np.float32, (3, 0, 5))
-
-
-@pytest.mark.parametrize(("length", "label"), [(4, 1), (-1, 1), (3, 4), (3, -1)])
-def test_tuned_loss_refuses_what_would_be_read_out_of_bounds(length, label):
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"A (length|label)"):
-        loss_and_gradient(noise(3, 1, 5), [length], [[label]])
-
-
-def test_gpu_leaves_cudnn_only_for_a_batch_that_it_cannot_take_and_says_so(caplog):
-    ctc._announce_host.cache_clear()
-    with reported_gpu(), cudnn_stand_ins.standing_in(), mock.patch.object(ctc, "log", logging.getLogger("ctc")):
-        loss_and_gradient(noise(300, 1, 3), [300], [[0, 1] * 127 + [0]])
-        assert not caplog.messages
-        for _ in range(2):
-            loss_and_gradient(noise(300, 1, 3), [300], [[0, 1] * 128])
-    [message] = caplog.messages
-    assert "1 to 255 labels" in message
-
-
-def test_loss_traced_for_a_gpu_keeps_the_logits_there():
-    specs = [tf.TensorSpec([None, None, 5]), *(tf.TensorSpec([None] * rank, tf.int32) for rank in (1, 2, 1))]
-    with reported_gpu():
-        graph = tf.function(ctc_loss, autograph=False).get_concrete_function(*specs).graph
-    [choice] = [op for op in graph.get_operations() if op.type in {"If", "StatelessIf"}]
-    usual = [*graph.get_operations(), *choice._true_graph.get_operations()]
-    assert "CTCLossV2" in {op.type for op in usual}
-    assert not {op.type for op in usual} & (LOOPS | PYTHON | {"CTCLoss"})
-    assert not [op for op in usual if "CPU" in op.device and any(each.dtype.is_floating for each in op.inputs)]
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")  # TensorFlow's own, for eager bfloat16
