@@ -25,9 +25,10 @@ from deepspeech_tf.export.write import export_model
 from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
-from deepspeech_tf.models.build import build_model, load_weights
+from deepspeech_tf.models.build import build_model
 from deepspeech_tf.tools.report.page import write_own_report
 from deepspeech_tf.training import data_history, resume, run_log
+from deepspeech_tf.training.choice import with_choice
 from deepspeech_tf.training.engine import Engine
 from deepspeech_tf.training.monitor import summary_folder
 from deepspeech_tf.training.setup import Setup, usable_clips
@@ -45,6 +46,7 @@ def run(config: Config, listings: Sequence[Listing], show: Show, engine: Engine 
         )
     engine = engine or Engine()
     devices = engine.start(config.devices)
+    config = with_choice(config, listings, engine.on_gpu)
     with out_of_memory_explained():
         if config.data.train_files:
             evaluations = _train(config, listings, engine, show)
@@ -116,7 +118,7 @@ def _train(config: Config, listings: Sequence[Listing], engine: Engine, show: Sh
                 # Always from the save folder, so that it is the model just trained and never the source.
                 trained = store.open(config.checkpoints.load_evaluate).model
                 log.info("Loaded %s.", trained.description)
-                load_weights(setup.network, trained.weights)
+                setup.load_weights(trained.weights)
                 evaluations = engine.evaluator.test(tests, setup.spec.trained_on, config.testing, decoder, show)
                 for evaluation in evaluations:
                     run_log.record_test(store.folder, evaluation, trained.description, decoder)
@@ -136,11 +138,13 @@ def _begin(config: Config, listings: Sequence[Listing], engine: Engine, store: C
     """
     initial = resume.initial_state(config, listings)
     decoder = _check_export_and_scorer(config, initial.spec)
+    sources.announce_licence(initial.spec.base)
     setup = engine.prepare(config, listings, initial, store.folder)
     _check_data_history(engine, store)
     spec, progress = setup.spec, setup.progress
     if setup.epochs_remain:
         engine.fit_batches()
+        engine.encode_corpus()
     if not initial.resumed:
         store.clear_for_new_run()
     runlog.rewind(store.folder, progress.epoch, progress.step, progress.averaged_at)

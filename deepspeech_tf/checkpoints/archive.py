@@ -1,11 +1,12 @@
 """Our checkpoint file: a zip of one JSON description and plain .npy arrays, as `numpy.load` reads.
 
-    checkpoint.json       format_version, settings (model and features), alphabet, bandwidth_hz, progress
+    checkpoint.json       format_version, settings (model and features), alphabet, bandwidth_hz, base, progress
     weights/NAME.npy      see `StoredModel`
     optimizer/NAME.npy    the optimiser's state
     trained_on/NAME.npy   see `TrainingData`
 
-It needs no other file, holds no code, and every member has a checksum. Format 2 lacks trained_on/ and bandwidth_hz.
+It holds no code, and every member has a checksum. It needs no other file but the published encoder that `base` names,
+if any. Format 2 lacks trained_on/, bandwidth_hz and base.
 Format 1 also knew only DeepSpeech's network: the settings and progress that it lacks take their defaults.
 """
 
@@ -16,6 +17,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +26,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from deepspeech_tf import __version__
-from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
+from deepspeech_tf.checkpoints.pretrained.base import BaseWeights
+from deepspeech_tf.checkpoints.stored import Base, ModelSpec, StoredModel, layer_of
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
@@ -67,7 +70,11 @@ def write_checkpoint(
         "settings": spec.settings,
         "alphabet": {"labels": spec.alphabet.labels, "bytes_mode": spec.alphabet.bytes_mode},
         "bandwidth_hz": trained_on.pop("bandwidth_hz"),
+        "base": spec.base and vars(spec.base),
         "progress": progress,
+    }
+    weights = {
+        name: value for name, value in weights.items() if not spec.base or layer_of(name) not in spec.base.layers
     }
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_DESCRIPTION, json.dumps(description, ensure_ascii=False, indent=1))
@@ -102,12 +109,15 @@ def read_checkpoint(path: Path, with_optimizer: bool = False, with_weights: bool
             made_of = f"epoch {progress['epoch']}, step {progress['step']:,}"
             if averaged := progress.get("averaged_epochs"):
                 made_of = f"the average of epochs {', '.join(map(str, averaged))}"
+            base = Base(**description["base"]) if description.get("base") else None
+            weights = _arrays(archive, "weights/") if with_weights else {}
             model = StoredModel(
                 f"{path} ({made_of})",
-                _arrays(archive, "weights/") if with_weights else {},
+                ChainMap(weights, BaseWeights(base, path.parent)) if base else weights,  # type: ignore[arg-type]
                 {name: known[name].convert(value) for name, value in description["settings"].items()},
                 Alphabet(tuple(alphabet["labels"]), alphabet["bytes_mode"], "the checkpoint's alphabet"),
                 TrainingData(**_arrays(archive, "trained_on/"), bandwidth_hz=description.get("bandwidth_hz")),
+                base,
             )
             return Checkpoint(path, model, _arrays(archive, "optimizer/") if with_optimizer else {}, progress)
     except _SIGNS_OF_DAMAGE as error:

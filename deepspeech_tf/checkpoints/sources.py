@@ -11,8 +11,10 @@ import numpy as np
 from deepspeech_tf import files
 from deepspeech_tf.checkpoints import archive
 from deepspeech_tf.checkpoints.original import foreign
+from deepspeech_tf.checkpoints.pretrained import hub
+from deepspeech_tf.checkpoints.pretrained.source import holds_pretrained, open_pretrained
 from deepspeech_tf.checkpoints.store import CheckpointStore
-from deepspeech_tf.checkpoints.stored import ModelSpec, StoredModel
+from deepspeech_tf.checkpoints.stored import Base, ModelSpec, StoredModel
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.models import ModelOptions
@@ -27,15 +29,18 @@ _DEEPSPEECH_SETTINGS = {"model": "deepspeech1", "feature_type": "mfcc", "feature
 
 
 def holds_model(path: Path) -> bool:
-    return bool(CheckpointStore(path).paths()) or archive.is_checkpoint(path) or foreign.holds_foreign(path)
+    is_ours = bool(CheckpointStore(path).paths()) or archive.is_checkpoint(path)
+    return is_ours or holds_pretrained(path) or foreign.holds_foreign(path)
 
 
-def open_model(path: Path, which: str) -> StoredModel:
-    """`which` is "best", "last", or "auto" for the best, else the last."""
+def open_model(path: Path, which: str, language: str = "") -> StoredModel:
+    """`which` is "best", "last", or "auto" for the best, else the last. `language` chooses MMS's adapters."""
     if CheckpointStore(path).paths():
         return CheckpointStore(path).open(which).model
     if archive.is_checkpoint(path):
         return archive.read_checkpoint(path).model
+    if holds_pretrained(path) and not foreign.holds_foreign(path):
+        return open_pretrained(path, language)
     if (path.exists() or foreign.holds_foreign(path)) and (model := foreign.open_foreign(path, which)):
         return model
     below = sorted(each for each in path.iterdir() if CheckpointStore(each).paths()) if path.is_dir() else []
@@ -117,12 +122,18 @@ def spec_of(model: StoredModel, config: Config, alphabet: Alphabet) -> ModelSpec
             )
     values = {**config.given, **settings}
     return ModelSpec(
-        build_section(ModelOptions, values), build_section(FeatureOptions, values), alphabet, model.trained_on
+        build_section(ModelOptions, values),
+        build_section(FeatureOptions, values),
+        alphabet,
+        model.trained_on,
+        model.base,
     )
 
 
 def source_paths(config: Config) -> list[str]:
     """Both ways of finding the source, so that it is known again after the two folders have moved."""
+    if hub.is_address(config.load_dir):
+        return [f"hf://{hub.parse(config.load_dir)[0]}"]
     source = config.load_dir.resolve()
     same_drive = source.drive == config.save_dir.resolve().drive
     return [str(source), os.path.relpath(source, config.save_dir.resolve()) if same_drive else str(source)]
@@ -143,10 +154,27 @@ def _model_folder(config: Config) -> Path:
 def load_for_use(config: Config) -> tuple[ModelSpec, Mapping[str, np.ndarray]]:
     """The model to test, transcribe with or export, whole: no layer is ever dropped here."""
     path = _model_folder(config)
-    model = open_model(path, config.checkpoints.load_evaluate)
+    model = open_model(path, config.checkpoints.load_evaluate, config.checkpoints.source_language)
+    if model.base and model.alphabet is None:
+        raise UserError(
+            f"{model.description} has no CTC output layer, so it cannot write text by itself. Train one: train "
+            f"--config pretrained --load_checkpoint_dir {shlex.quote(model.base.name)} --checkpoint_dir NEW_FOLDER."
+        )
     spec = spec_of(model, config, same_alphabet(model, path, config))
     log.info("Loaded %s.", model.description)
+    announce_licence(model.base)
     return spec, model.weights
+
+
+def announce_licence(base: Base | None) -> None:
+    if base is None:
+        return
+    if base.allows_any_use:
+        log.info("The licence of %s is %s, which allows any use.", base.name, base.licence)
+    elif base.licence:
+        log.warning("The licence of %s is %s. It binds every model that is built on it.", base.name, base.licence)
+    else:
+        log.warning("%s names no licence. Find it out before you hand on a model that is built on it.", base.name)
 
 
 def write_alphabet_beside(folder: Path, alphabet: Alphabet) -> None:

@@ -1,7 +1,8 @@
 """A trained model in memory, whichever kind of file it came from."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,33 @@ from deepspeech_tf.data.features import FeatureExtractor
 from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.models.family import Family, Frames
 
+# Licences that allow any use, as Hugging Face spells them.
+_OPEN_LICENCES = ("mit", "apache-2.0", "bsd", "bsd-2-clause", "bsd-3-clause", "cc0-1.0", "cc-by-4.0", "unlicense")
+
+
+def layer_of(weight_name: str) -> str:
+    return weight_name.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class Base:
+    """The published encoder that a model is built on."""
+
+    name: str  # hf://OWNER/NAME, or a folder
+    revision: str
+    sha256: str  # of its weights' file
+    licence: str  # empty if its card names none
+    language: str  # of its adapters, if it has several
+    sizes: Mapping[str, Any]  # the family's fields that are not flags
+    layers: Sequence[str]  # those whose weights are still the published ones, which a checkpoint leaves out
+
+    def describe(self) -> str:
+        return f"{self.name} (revision {self.revision[:7]})" if self.revision else self.name
+
+    @property
+    def allows_any_use(self) -> bool:
+        return self.licence.lower() in _OPEN_LICENCES
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -23,10 +51,16 @@ class ModelSpec:
     features: FeatureOptions
     alphabet: Alphabet
     trained_on: TrainingData = field(default_factory=TrainingData, compare=False, repr=False)
+    base: Base | None = None
+
+    @functools.cached_property
+    def family(self) -> Family:
+        return dataclasses.replace(self.model.family, **self.base.sizes) if self.base else self.model.family
 
     @property
-    def family(self) -> Family:
-        return self.model.family
+    def frame_step_ms(self) -> int:
+        """From one frame of logits to the next."""
+        return round(self.extractor.step_ms * self.family.output_stride)
 
     @property
     def extractor(self) -> FeatureExtractor:
@@ -38,7 +72,7 @@ class ModelSpec:
 
     def input_frames(self, output_frames: int) -> int:
         """The fewest feature frames that give so many frames of logits."""
-        return (output_frames - 1) * self.family.output_stride + 1
+        return self.family.input_frames(output_frames)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -60,6 +94,7 @@ class StoredModel:
     settings: Mapping[str, Any]  # the model and feature options that the file determines, by name
     alphabet: Alphabet | None  # None if the file stores none
     trained_on: TrainingData = field(default_factory=TrainingData, compare=False, repr=False)
+    base: Base | None = None
 
     @property
     def num_classes(self) -> int:

@@ -1,12 +1,16 @@
 """Start a model from another's weights: which layers are copied, fresh or frozen."""
 
+import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from deepspeech_tf import console
-from deepspeech_tf.checkpoints.stored import StoredModel
+from deepspeech_tf.checkpoints.pretrained.source import only
+from deepspeech_tf.checkpoints.stored import StoredModel, layer_of
 from deepspeech_tf.data.alphabet import Alphabet
 
 
@@ -16,24 +20,24 @@ class Transfer:
     drop: int  # layers counted from the top
     shared_with: Alphabet | None = None  # the source's alphabet, if its output columns are to be kept
 
-    def weights(self, fresh: Mapping[str, np.ndarray], alphabet: Alphabet) -> dict[str, np.ndarray]:
-        """`fresh` holds a newly initialised model's weights, from the bottom layer to the top."""
+    def weights(self, fresh: Mapping[str, Any], alphabet: Alphabet) -> Mapping[str, np.ndarray]:
+        """`fresh` holds a newly initialised model's variables, from the bottom layer to the top."""
         layers = _layers(fresh)
         dropped = layers[len(layers) - self.drop :]
-        merged = {name: value for name, value in self.source.weights.items() if _layer(name) not in dropped}
-        merged |= {name: np.array(value) for name, value in fresh.items() if _layer(name) in dropped}
+        new = {name: value.numpy().copy() for name, value in fresh.items() if layer_of(name) in dropped}
         if self.shared_with is not None:
-            new, old = zip(*shared_columns(alphabet, self.shared_with), strict=True)
-            for name in fresh:
-                if _layer(name) != layers[-1]:
+            own, shared = zip(*shared_columns(alphabet, self.shared_with), strict=True)
+            for name in new:
+                if layer_of(name) != layers[-1]:
                     continue
                 if name.endswith(("/kernel", "/bias")):
-                    merged[name][..., new] = self.source.weights[name][..., old]
+                    new[name][..., own] = self.source.weights[name][..., shared]
                 else:  # the batch norm that those columns were trained behind
-                    merged[name] = self.source.weights[name]
-        return merged
+                    new[name] = self.source.weights[name]
+        copied = only(self.source.weights, lambda name: layer_of(name) not in dropped)
+        return ChainMap(new, copied)  # type: ignore[arg-type]
 
-    def table(self, weights: Mapping[str, np.ndarray], alphabet: Alphabet, frozen: Sequence[str], until: int) -> str:
+    def table(self, weights: Mapping[str, Any], alphabet: Alphabet, frozen: Sequence[str], until: int) -> str:
         """`until` is the last frozen epoch, or 0 for good."""
         layers = _layers(weights)
         rows = [("Layer", "Weights", "Starts", "Trains")]
@@ -44,17 +48,13 @@ class Transfer:
             trains = "yes"
             if layer in frozen:
                 trains = f"frozen until epoch {until} ends" if until else "frozen"
-            size = sum(value.size for name, value in weights.items() if _layer(name) == layer)
+            size = sum(math.prod(value.shape) for name, value in weights.items() if layer_of(name) == layer)
             rows.append((layer, f"{size:,}", start, trains))
         return console.table(rows, right=[1], indent=2)
 
 
-def _layer(weight_name: str) -> str:
-    return weight_name.partition("/")[0]
-
-
 def _layers(weights: Mapping[str, np.ndarray]) -> list[str]:
-    return list(dict.fromkeys(map(_layer, weights)))
+    return list(dict.fromkeys(map(layer_of, weights)))
 
 
 def _meanings(alphabet: Alphabet) -> dict[bytes, int]:

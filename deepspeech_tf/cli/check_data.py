@@ -26,9 +26,9 @@ def _check_data(invocation: Invocation) -> None:
     alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
     stride = config.model.family.output_stride
     log.info(
-        "Checking for --model %s, with %g ms a label.", config.model.model, stride * config.features.feature_win_step
+        "Checking for --model %s, with %g ms a label.", config.model.model, stride * config.features.extractor.step_ms
     )
-    corpus = check_corpus(listings, alphabet, config.features, data, stride=stride)
+    corpus = check_corpus(listings, alphabet, config.features, data, family=config.model.family)
     if train := corpus.with_role("train"):
         corpus = leaks.leave_out(corpus, leaks.find(corpus, leaks.TrainingData().extended(train[0])))
     for clips in corpus.sets:

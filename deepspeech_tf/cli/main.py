@@ -16,6 +16,7 @@ COMMANDS = (
     "evaluate",
     "transcribe",
     "export",
+    "bundle",
     "check_data",
     "import_cv2",
     "import_librivox",

@@ -33,12 +33,14 @@ def _speed(invocation: Invocation) -> None:
     listings = read_listings(config.data, config.text)
 
     from deepspeech_tf.tools.speed import measure, verdict
+    from deepspeech_tf.training.choice import with_choice
     from deepspeech_tf.training.engine import Engine
     from deepspeech_tf.training.monitor import Advisor
     from deepspeech_tf.training.resume import initial_state
 
     engine = Engine()
     engine.start(config.devices)
+    config = with_choice(config, listings, engine.on_gpu)
     with tempfile.TemporaryDirectory(prefix="deepspeech-tf-speed-") as folder:  # in place of the save folder
         setup = engine.prepare(config, listings, initial_state(config, listings), Path(folder))
         figures, gpu_samples = measure.measure(engine, options)

@@ -13,7 +13,9 @@ class CheckpointOptions:
         "", "Folder to load from and save in. Default: $XDG_DATA_HOME/deepspeech/checkpoints.", path=True
     )
     load_checkpoint_dir: str = option(
-        "", "Folder or model file to load from. Default: --checkpoint_dir, else the save folder.", path=True
+        "",
+        "Folder, model file or hf://OWNER/NAME to load from. Default: --checkpoint_dir, else the save folder.",
+        path=True,
     )
     save_checkpoint_dir: str = option("", "Folder to save in. Default: --checkpoint_dir.", path=True)
     load_evaluate: str = option(
@@ -22,6 +24,7 @@ class CheckpointOptions:
         choices=("auto", "best", "last"),
     )
     source_alphabet_path: str = option("", "Alphabet of a TensorFlow 1 checkpoint, which stores none.", path=True)
+    source_language: str = option("", "For an MMS recogniser: the language whose adapters and alphabet to use.")
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,19 @@ class TransferOptions:
 
     drop_source_layers: int = option(
         0,
-        "Start the top N layers of the loaded model afresh, once. A block counts as one. "
-        "auto: the output layer, if the alphabet changes.",
+        "Start the top N layers of the loaded model afresh, once. A block counts as one, and a pretrained encoder's "
+        "own layers are removed. "
+        "auto: the output layer, if the alphabet changes, and a published encoder's least useful layers.",
         minimum=0,
         auto=True,
     )
-    freeze_source_layers: int = option(0, "Do not train the lowest N layers.", minimum=0)
+    freeze_source_layers: int = option(
+        0, "Do not train the lowest N layers. auto: all of a pretrained encoder's.", minimum=0, auto=True
+    )
     freeze_epochs: int = option(0, "Freeze them for the first N epochs only. 0: for good.", minimum=0)
+    choose_encoder: bool = option(
+        False, "Choose a pretrained encoder, the speeds, the batches and the epochs, where no flag gives them."
+    )
     keep_shared_labels: bool = option(
         False, "Start the new output layer from the source's columns for the blank and the shared labels."
     )

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+import deepspeech_tf.models.families  # noqa: F401 - an encoder's module defines its own kind of features
 from deepspeech_tf.config.option import option
 from deepspeech_tf.data.features import EXTRACTORS, FeatureExtractor
 from deepspeech_tf.errors import UserError

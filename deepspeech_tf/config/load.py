@@ -109,7 +109,7 @@ class Config:
                     continue
                 if each.kind is tuple:
                     value = [os.path.abspath(item) if each.path else item for item in value]
-                elif each.path and value:
+                elif each.path and value and not value.startswith("hf://"):
                     value = os.path.abspath(value)
                 values[each.name] = "auto" if each.auto and value == AUTO else value
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -20,7 +20,10 @@ def _size_flags() -> list[tuple[str, Any, Any]]:
     declared = [field for family in FAMILIES.values() for field in dataclasses.fields(family) if field.metadata]
     flags = {}
     for field in declared:
-        users = ", ".join(family.title for family in FAMILIES.values() if field.name in family.flags())
+        heeding = [family for family in FAMILIES.values() if field.name in family.flags()]
+        users = ", ".join(
+            dict.fromkeys("Pretrained encoders" if each.is_pretrained else each.title for each in heeding)
+        )
         rules: dict[str, Any] = {**field.metadata, "help": f"{users}: {field.metadata['help']}"}
         flags[field.name] = (field.name, field.type, option(field.default, **rules))
     return list(flags.values())
@@ -29,7 +32,10 @@ def _size_flags() -> list[tuple[str, Any, Any]]:
 @dataclass(frozen=True)
 class _ModelChoice:
     model: str = option(
-        "deepspeech1", "The network. Each brings its published sizes and features as defaults.", choices=tuple(FAMILIES)
+        "deepspeech1",
+        "The network. Each brings its published sizes and features as defaults. A pretrained encoder is chosen by "
+        "--load_checkpoint_dir.",
+        choices=tuple(FAMILIES),
     )
 
     def __post_init__(self) -> None:
@@ -38,7 +44,9 @@ class _ModelChoice:
     @property
     def family(self) -> Family:
         kind = FAMILIES[self.model]
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
+        return kind(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(kind) if hasattr(self, field.name)}
+        )
 
 
 if TYPE_CHECKING:

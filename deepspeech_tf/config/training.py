@@ -20,6 +20,9 @@ class OptimizerOptions:
     beta2: float = option(0.999, "Decay of the squared gradient.", minimum=0, below=1)
     epsilon: float = option(1e-8, "Keeps the division by the gradient's size finite.", above=0)
     weight_decay: float = option(0.01, "All but adam: pull of the weights towards zero, times the rate.", minimum=0)
+    encoder_rate_factor: float = option(
+        0.05, "A pretrained encoder's layers, if they train, do so at this multiple of the rate.", above=0
+    )
     gradient_clip_norm: float = option(
         400.0, "Scale the gradient down to at most this global norm. 0: never.", minimum=0
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from deepspeech_tf.config.features import FeatureOptions
-from deepspeech_tf.console import log
+from deepspeech_tf.console import log, size
 from deepspeech_tf.data.manifests.cache import ClipCache
 from deepspeech_tf.data.manifests.sample import Sample
 
@@ -42,10 +42,6 @@ def _settings(options: FeatureOptions, trimmed: bool) -> str:
     )
 
 
-def _size(num_bytes: float) -> str:
-    return f"{num_bytes / 1e9:,.1f} GB" if num_bytes >= 1e9 else f"{max(1, num_bytes / 1e6):.0f} MB"
-
-
 class FeatureCache:
     def __init__(self, path: Path, options: FeatureOptions, trimmed: bool) -> None:
         self.path = path
@@ -62,14 +58,14 @@ class FeatureCache:
             return
         self._has_room = expected - stored <= _MOST_OF_FREE_SPACE * free
         if self._has_room:
-            log.info("The training clips will take about %s in the feature cache.", _size(expected))
+            log.info("The training clips will take about %s in the feature cache.", size(expected))
         else:
             log.warning(
                 "The cache %s would take %s, and its disk has %s free. Nothing more is stored in it, so training "
                 "may be slower. Free some space, or put --feature_cache on another disk.",
                 self.path,
-                _size(expected),
-                _size(free),
+                size(expected),
+                size(free),
             )
 
     def get(self, clips: Iterable[tuple[Sample, float]]) -> list[np.ndarray | None]:

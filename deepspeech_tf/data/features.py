@@ -24,6 +24,7 @@ class FeatureExtractor:
     unit: ClassVar[str]  # what each number of a frame is
     flags: ClassVar[tuple[str, ...]] = ()  # those that only this kind heeds
     has_bands: ClassVar[bool] = True  # each number stands for a range of frequencies, so it can be masked or shifted
+    has_spectrum: ClassVar[bool] = True  # there is a power spectrogram on the way, which augmentation can change
     is_original: ClassVar[bool] = False  # DeepSpeech's clients compute the same
 
     def __init_subclass__(cls) -> None:
@@ -54,11 +55,15 @@ class FeatureExtractor:
 
     @functools.cached_property
     def window(self) -> np.ndarray:
-        return _cosine_window(self.window_samples, 0.5)  # Hann
+        return cosine_window(self.window_samples, 0.5)  # Hann
 
     def describe(self) -> str:
         normalised = ", normalised over each clip" if self.options.feature_normalization != "none" else ""
         return f"{self.size} {self.unit}{normalised}"
+
+    @property
+    def step_ms(self) -> float:
+        return 1000 * self.hop_samples / self.options.audio_sample_rate
 
     def count_frames(self, num_samples: int) -> int:
         """Samples past the last whole window are left out."""
@@ -70,13 +75,7 @@ class FeatureExtractor:
 
     def magnitudes(self, samples: np.ndarray) -> np.ndarray:
         """samples [samples] -> [frames, bins], in the precision of `window`."""
-        from scipy import fft  # late, since it slows the start of commands that never need it
-
-        frames = np.zeros((self.count_frames(len(samples)), self.fft_size), self.window.dtype)
-        if len(frames):
-            windows = sliding_window_view(samples, self.window_samples)[:: self.hop_samples]
-            np.multiply(windows, self.window, out=frames[:, : self.window_samples])
-        return np.abs(fft.rfft(frames))
+        return magnitude_spectrogram(samples, self.window, self.hop_samples, self.fft_size)
 
     def __call__(
         self, samples: np.ndarray, alter_power: Callable[[np.ndarray], np.ndarray] | None = None
@@ -106,11 +105,7 @@ class FeatureExtractor:
         frames = tf.maximum(0, 1 + (lengths - self.window_samples) // self.hop_samples)
         samples = tf.pad(samples, [[0, 0], [0, tf.maximum(0, self.window_samples - tf.shape(samples)[1])]])
         windows = tf.signal.frame(samples, self.window_samples, self.hop_samples) * self.window.astype(np.float32)
-        if self.fft_size.bit_count() == 1:
-            magnitudes = tf.abs(tf.signal.rfft(windows, [self.fft_size]))
-        else:  # TensorFlow Lite's FFT takes only powers of two
-            basis = np.fft.rfft(np.eye(self.window_samples, dtype=np.float32), self.fft_size)
-            magnitudes = tf.sqrt(sum(keras.ops.matmul(windows, part) ** 2 for part in (basis.real, basis.imag)))
+        magnitudes = tf.sqrt(power_graph(windows, self.fft_size))
         values = self.from_magnitudes(magnitudes, keras.ops)
         if self.options.feature_normalization == "none":
             return values, frames
@@ -128,7 +123,26 @@ class FeatureExtractor:
         return values / tf.maximum(tf.sqrt(mean(tf.square(values))), LEAST_DEVIATION), frames
 
 
-def _cosine_window(length: int, middle: float, dtype: type = np.float32) -> np.ndarray:
+def magnitude_spectrogram(samples: np.ndarray, window: np.ndarray, hop_samples: int, fft_size: int) -> np.ndarray:
+    from scipy import fft  # late, since it slows the start of commands that never need it
+
+    frames = np.zeros((max(0, 1 + (len(samples) - len(window)) // hop_samples), fft_size), window.dtype)
+    if len(frames):
+        np.multiply(sliding_window_view(samples, len(window))[::hop_samples], window, out=frames[:, : len(window)])
+    return np.abs(fft.rfft(frames))
+
+
+def power_graph(windows: Any, fft_size: int) -> Any:
+    """A tensor [..., window samples] -> its power spectrum [..., bins]."""
+    from deepspeech_tf.backend import keras, tf
+
+    if fft_size.bit_count() == 1:
+        return tf.square(tf.abs(tf.signal.rfft(windows, [fft_size])))
+    basis = np.fft.rfft(np.eye(windows.shape[-1], dtype=np.float32), fft_size)  # TensorFlow Lite has no such FFT
+    return sum(tf.square(keras.ops.matmul(windows, part)) for part in (basis.real, basis.imag))
+
+
+def cosine_window(length: int, middle: float, dtype: type = np.float32) -> np.ndarray:
     """Periodic, as for spectral analysis."""
     return (middle - (1 - middle) * np.cos(2 * np.pi * np.arange(length) / length)).astype(dtype)
 
@@ -137,7 +151,7 @@ def _mel(hz: np.ndarray | float) -> np.ndarray:
     return 1127 * np.log1p(np.asarray(hz) / 700)
 
 
-def _mel_distances(bands: int, fft_size: int, rate: int) -> np.ndarray:
+def mel_distances(bands: int, fft_size: int, rate: int) -> np.ndarray:
     """[bins, bands]: how far each bin is from the centre of each mel band, in steps between bands."""
     edges, spacing = np.linspace(_mel(LOWEST_HZ), _mel(rate / 2), bands + 2, retstep=True)
     return np.abs(_mel(np.fft.rfftfreq(fft_size, 1 / rate))[:, None] - edges[1:-1]) / spacing
@@ -160,13 +174,13 @@ class Mfcc(FeatureExtractor):
 
     @functools.cached_property
     def window(self) -> np.ndarray:
-        return _cosine_window(self.window_samples, 0.5, np.float64)
+        return cosine_window(self.window_samples, 0.5, np.float64)
 
     @functools.cached_property
     def _matrices(self) -> tuple[np.ndarray, np.ndarray]:
         """The mel triangles [bins, bands] and the DCT [bands, coefficients]."""
         rate = self.options.audio_sample_rate
-        mel = np.maximum(0, 1 - _mel_distances(self.MEL_BANDS, self.fft_size, rate))
+        mel = np.maximum(0, 1 - mel_distances(self.MEL_BANDS, self.fft_size, rate))
         mel[: int(1.5 + LOWEST_HZ * self.fft_size / rate)] = 0
         angles = np.outer(np.arange(self.MEL_BANDS) + 0.5, np.arange(self.COEFFICIENTS)) / self.MEL_BANDS
         return mel, np.sqrt(2 / self.MEL_BANDS) * np.cos(np.pi * angles)
@@ -196,7 +210,7 @@ class LogMel(FeatureExtractor):
     @functools.cached_property
     def triangles(self) -> np.ndarray:
         """[bins, bands]"""
-        distances = _mel_distances(self.size, self.fft_size, self.options.audio_sample_rate)
+        distances = mel_distances(self.size, self.fft_size, self.options.audio_sample_rate)
         weights = np.maximum(0, 1 - distances)
         empty = np.flatnonzero(weights.sum(axis=0) < 1e-3)  # narrow bands that fall between two bins
         weights[distances[:, empty].argmin(axis=0), empty] = 1
@@ -221,7 +235,7 @@ class Spectrogram(FeatureExtractor):
 
     @functools.cached_property
     def window(self) -> np.ndarray:
-        return _cosine_window(self.window_samples, 0.54)  # Hamming
+        return cosine_window(self.window_samples, 0.54)  # Hamming
 
     def from_magnitudes(self, magnitudes: Any, ops: Any) -> Any:
         return ops.log1p(magnitudes)

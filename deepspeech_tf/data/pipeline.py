@@ -12,7 +12,6 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.data import DataOptions
-from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.audio.reading import AudioError
 from deepspeech_tf.data.augment import Augmenter, speed
@@ -39,9 +38,9 @@ class Batch(NamedTuple):
     label_lengths: tf.Tensor  # [batch]
 
 
-def batch_spec(options: FeatureOptions) -> Batch:
+def batch_spec(feature_size: int) -> Batch:
     return Batch(
-        tf.TensorSpec([None, None, options.extractor.size], tf.float32),
+        tf.TensorSpec([None, None, feature_size], tf.float32),
         tf.TensorSpec([None], tf.int32),
         tf.TensorSpec([None, None], tf.int32),
         tf.TensorSpec([None], tf.int32),
@@ -58,24 +57,24 @@ class Draws(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PlayedClips(ClipSet):
+class PlayedClips(ClipSet):
     """A set whose clips each have a speed, and the lengths that go with it."""
 
     speeds: np.ndarray  # [clips]
     checked_frames: np.ndarray  # [clips], as recorded
     stand_ins: bool  # only their lengths matter, so features are repeated to fill them
 
-    def select(self, indices: np.ndarray) -> "_PlayedClips":
+    def select(self, indices: np.ndarray) -> "PlayedClips":
         own = {"speeds": self.speeds[indices], "checked_frames": self.checked_frames[indices]}
         return _played(super().select(indices), **own, stand_ins=self.stand_ins)
 
 
-def _played(clips: ClipSet, **changes: Any) -> _PlayedClips:
+def _played(clips: ClipSet, **changes: Any) -> PlayedClips:
     fields = {field.name: getattr(clips, field.name) for field in dataclasses.fields(ClipSet)}
-    return _PlayedClips(**fields | changes)
+    return PlayedClips(**fields | changes)
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     sample: Sample
     checked_frames: int
     factor: float  # its speed
@@ -93,7 +92,7 @@ class Pipeline:
         folder: Path | None = None,
     ) -> None:
         """`folder` takes the cache that --speed_factors needs, if --feature_cache names none."""
-        self.spec = spec
+        self.spec, self.feature_size = spec, spec.extractor.size
         self._augmenter = Augmenter(augmentation or AugmentationOptions(), spec.features)
         self._unchanged = Chain([], spec.features)
         self._trim = SilenceTrimmer(spec.features.audio_sample_rate) if options.trim_silence else None
@@ -178,7 +177,7 @@ class Pipeline:
         They are copied to `device` ahead of their use.
         """
         failures: list[Exception] = []
-        signature = batch_spec(self.spec.features)
+        signature = batch_spec(self.feature_size)
 
         def load(position: np.ndarray) -> tuple[np.ndarray, ...]:
             try:
@@ -219,14 +218,14 @@ class Pipeline:
         labels = self.spec.alphabet.encode(sample.transcript)
         return labels, self.spec.input_frames(max(1, frames_needed(labels)))
 
-    def _row(self, clips: ClipSet, index: int, draws: Draws | None) -> _Row:
+    def _row(self, clips: ClipSet, index: int, draws: Draws | None) -> Row:
         sample = clips.samples[index]
         labels, needed = self._spelt(sample)
         checked_frames, factor = clips.frames[index], 1.0
-        if isinstance(clips, _PlayedClips):
+        if isinstance(clips, PlayedClips):
             checked_frames, factor = clips.checked_frames[index], float(clips.speeds[index])
         chain = self._augmenter.draw(draws.seed, draws.epoch, index, draws.clock, needed) if draws else self._unchanged
-        return _Row(sample, checked_frames, factor, np.array(labels, np.int32), needed, chain)
+        return Row(sample, checked_frames, factor, np.array(labels, np.int32), needed, chain)
 
     def load(self, clips: ClipSet, indices: np.ndarray, draws: Draws | None) -> tuple[np.ndarray, ...]:
         """The arrays of one `Batch`, made in the calling thread, which may be any."""
@@ -246,23 +245,27 @@ class Pipeline:
                 frames = len(matrix)
             if self._trim:  # from here on, the set knows the length that is really trained on
                 clips.seconds[index] = options.extractor.samples_for(frames) / options.audio_sample_rate
-            if isinstance(clips, _PlayedClips) and clips.stand_ins:
+            if isinstance(clips, PlayedClips) and clips.stand_ins:
                 matrix = np.resize(matrix, (clips.frames[index], options.extractor.size))
             matrices.append(row.chain.finish(matrix))
         if self.cache and computed:
             self.cache.put(computed)
+        return self._batch(matrices, rows)
+
+    @staticmethod
+    def _batch(matrices: list[np.ndarray], rows: list[Row]) -> tuple[np.ndarray, ...]:
         transcripts = [row.labels for row in rows]
         return (
-            *_padded(matrices, padded_frames(max(map(len, matrices)))),
-            *_padded(transcripts, max(map(len, transcripts))),
+            *_padded(matrices, padded_frames(max(map(len, matrices))), np.float32),
+            *_padded(transcripts, max(map(len, transcripts)), np.int32),
         )
 
-    def _is_stale(self, matrix: np.ndarray, row: _Row) -> bool:
+    def _is_stale(self, matrix: np.ndarray, row: Row) -> bool:
         """Stored features may have been trimmed for a shorter transcript, or made by an earlier release's reader."""
         as_checked = row.factor == 1 and not self._trim
         return len(matrix) != row.checked_frames if as_checked else len(matrix) < row.fewest_frames
 
-    def _samples(self, row: _Row) -> np.ndarray:
+    def _samples(self, row: Row) -> np.ndarray:
         options, sample = self.spec.features, row.sample
         changed = "It has changed since the corpus was checked. Restore it, or run the same command to check it again."
         try:
@@ -275,8 +278,8 @@ class Pipeline:
         return self._trim(samples, options.extractor.samples_for(row.fewest_frames)) if self._trim else samples
 
 
-def _padded(arrays: list[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:
-    padded = np.zeros((len(arrays), length, *arrays[0].shape[1:]), arrays[0].dtype)
+def _padded(arrays: list[np.ndarray], length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    padded: np.ndarray = np.zeros((len(arrays), length, *arrays[0].shape[1:]), dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array
     return padded, np.array([len(array) for array in arrays], np.int32)

@@ -58,7 +58,7 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
     if not for_clients:
         stride, targets = spec.family.output_stride, Targets.of(options)
         facts.append(f"Features, computed inside the model: {spec.extractor.describe()}")
-        facts.append(f"Stride: {stride}, so a row of logits every {stride * features.feature_win_step} ms, blank last")
+        facts.append(f"Stride: {stride}, so a row of logits every {spec.frame_step_ms} ms, blank last")
         path = targets.tflite if options.export_tflite else targets.saved_model
         how_to_run = [usage.old_clients_notice(spec), usage.example(path.name, options.export_tflite)]
     if options.export_tflite:

@@ -41,7 +41,7 @@ def write_saved_model(folder: Path, network: keras.Model, spec: ModelSpec) -> No
         return {
             "alphabet": tf.constant(label_bytes(spec.alphabet)),
             "sample_rate": tf.constant(options.audio_sample_rate),
-            "frame_step_ms": tf.constant(options.feature_win_step * stride),
+            "frame_step_ms": tf.constant(spec.frame_step_ms),
             **({} if suits_old_clients(spec) else {"stride": tf.constant(stride)}),
         }
 

@@ -39,7 +39,7 @@ def build_clip_tflite(network: keras.Model, spec: ModelSpec, options: ExportOpti
             "language": tf.constant([options.export_language.encode(errors="replace") or b"und"]),  # undetermined
             "sample_rate": tf.constant(spec.features.audio_sample_rate),
             "stride": tf.constant(stride),
-            "frame_step_ms": tf.constant(spec.features.feature_win_step * stride),
+            "frame_step_ms": tf.constant(spec.frame_step_ms),
         }
 
     owner = tf.Module()

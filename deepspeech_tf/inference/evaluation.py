@@ -62,7 +62,7 @@ class Evaluator:
 
         self._forward = tf.function(
             lambda batches: on_replicas(strategy, forward, batches),
-            input_signature=[[batch_spec(pipeline.spec.features)] * self._replicas],
+            input_signature=[[batch_spec(pipeline.feature_size)] * self._replicas],
             autograph=False,
         )
 

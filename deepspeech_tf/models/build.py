@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.config.models import DropoutOptions
 from deepspeech_tf.errors import UserError
 
@@ -49,7 +49,7 @@ def named_weights(network: keras.Model, trainable_only: bool = False) -> dict[st
 
 def layer_names(network: keras.Model) -> list[str]:
     """The layers that --drop_source_layers and --freeze_source_layers count, from the bottom up."""
-    return list(dict.fromkeys(name.partition("/")[0] for name in named_weights(network)))
+    return list(dict.fromkeys(map(layer_of, named_weights(network))))
 
 
 def freeze(network: keras.Model, frozen: Collection[str]) -> None:
@@ -91,16 +91,18 @@ def weight_sizes(spec: ModelSpec, trainable_only: bool = False) -> dict[str, int
     return {name: weight.shape.num_elements() for name, weight in weights.items()}
 
 
-def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray]) -> None:
-    """Set every weight. Nothing may be missing, left over or of another shape."""
+def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray], leave: Collection[str] = ()) -> None:
+    """Set every weight outside the layers to `leave`. Nothing may be missing, left over or of another shape."""
     variables = named_weights(network)
-    wanted = {name: tuple(variable.shape) for name, variable in variables.items()}
-    found = {name: tuple(value.shape) for name, value in weights.items()}
-    for name in sorted(wanted.keys() | found.keys()):
-        if wanted.get(name) != found.get(name):
+    for name in sorted({*variables, *weights}):
+        if layer_of(name) in leave:
+            continue
+        value = weights.get(name)  # one at a time, since an encoder's are read from disk here
+        found = "absent" if value is None else value.shape
+        wanted = tuple(variables[name].shape) if name in variables else "absent"
+        if found != wanted:
             raise UserError(
-                f"The stored weights do not fit the network: {name} is {found.get(name, 'absent')} in the "
-                f"file and {wanted.get(name, 'absent')} in the network. Use another checkpoint."
+                f"The stored weights do not fit the network: {name} is {found} in the file and {wanted} in the "
+                "network. Use another checkpoint."
             )
-    for name, variable in variables.items():
-        variable.assign(weights[name])
+        variables[name].assign(value)

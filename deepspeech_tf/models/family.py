@@ -1,7 +1,7 @@
 """The contract between a family of networks and the rest of the product."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -18,7 +18,8 @@ Frames = TypeVar("Frames", int, np.ndarray)
 class Family:
     """A subclass's fields are its sizes, and a checkpoint remembers them.
 
-    A field made with `option()` is a flag. A plain field shares another family's flag, with a default of its own.
+    A field made with `option()` is a flag. A plain field is no flag, unless another family has one of
+    that name: then it shares that flag, with a default of its own.
     Flags are listed before TensorFlow is loaded, so a family imports Keras only inside its methods.
     """
 
@@ -29,6 +30,7 @@ class Family:
     dropout_flags: ClassVar[tuple[str, ...]] = ()  # those that it heeds besides --dropout_rate
     hours_needed: ClassVar[float] = 0  # of speech, below which training from scratch is advised against
     is_original: ClassVar[bool] = False  # it has the layers and weights of DeepSpeech's own files and clients
+    is_pretrained: ClassVar[bool] = False  # it can only start from published weights, which also give its sizes
     context_frames: ClassVar[int | None] = None  # read on each side of a frame by `stream`; None if it cannot stream
 
     def build(self, feature_size: int, num_classes: int, dropout: "DropoutOptions") -> "keras.Model":
@@ -56,6 +58,18 @@ class Family:
     def output_frames(self, frames: Frames) -> Frames:
         """The lengths that the network returns, known here without running it."""
         return (frames + self.output_stride - 1) // self.output_stride
+
+    def input_frames(self, output_frames: int) -> int:
+        """The fewest feature frames that give so many frames of logits."""
+        return (output_frames - 1) * self.output_stride + 1
+
+    @property
+    def pretrained_layers(self) -> list[str]:
+        return []
+
+    def split(self, network: "keras.Model", frozen: Sequence[str]) -> tuple["keras.Model", "keras.Model"] | None:
+        """If its frozen layers' outputs are worth caching: the network below and above them, on the same weights."""
+        return None
 
     def uses_per_frame(self, weight_name: str, feature_size: int) -> float:
         """How often a weight is multiplied for one frame of logits."""

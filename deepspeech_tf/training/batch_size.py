@@ -28,7 +28,7 @@ Trial = Callable[[int, int], None]  # (clips, micro-batches): dry-runs such an u
 Search = Callable[[], BatchConfig]
 
 
-def requested_batches(options: TrainingOptions, replicas: int, frame_ms: int, auto_size: int) -> BatchConfig:
+def requested_batches(options: TrainingOptions, replicas: int, frame_ms: float, auto_size: int) -> BatchConfig:
     """What the flags ask for. The batch size stays AUTO unless an earlier command has found `auto_size`."""
     frames = math.ceil(options.train_batch_seconds * 1000 / frame_ms)
     size = options.train_batch_size

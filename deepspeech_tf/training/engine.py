@@ -17,10 +17,11 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.console import log
 from deepspeech_tf.data.batching import Plan
+from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.manifests import leaks
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.listing import Listing
-from deepspeech_tf.data.pipeline import Draws
+from deepspeech_tf.data.pipeline import Draws, Pipeline
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.devices.runtime import Runtime
@@ -29,10 +30,14 @@ from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.training import batches
 from deepspeech_tf.training.batch_size import Search, fit_to_memory
 from deepspeech_tf.training.batches import FILLER, BatchConfig, Update
+from deepspeech_tf.training.encoding import encode_corpus
 from deepspeech_tf.training.metrics import PhaseTimer, ReplicaRecorder, ReplicaStats, StepRecord, seconds_taken
 from deepspeech_tf.training.resume import InitialState
 from deepspeech_tf.training.setup import Setup, prepare
 from deepspeech_tf.training.step import StepResult
+
+_TIMED_UPDATES = 4
+_VALIDATION_COST = 0.5  # of a second of speech, against training on it
 
 
 class Engine:
@@ -72,9 +77,32 @@ class Engine:
         if options.train_batch_size == AUTO:
             setup.progress.auto_batch_size = setup.batches.batch_size
 
+    def encode_corpus(self) -> None:
+        """If an encoder's frozen layers are cached, run them over every clip that the cache lacks."""
+        setup = self.setup
+        if isinstance(setup.pipeline, EncodedPipeline):
+            start_at = self.runtime.local_replicas.start / self.runtime.replicas
+            encode_corpus(setup.pipeline, setup.corpus.sets, self._estimate_training_s, start_at)
+
+    def _estimate_training_s(self) -> float:
+        """Of the epochs that remain, from dry runs of a few updates."""
+        setup = self.setup
+        clips, plan = setup.plan_epoch(1)  # epoch 0 is sorted by length, and so untypical
+        some = plan[:_TIMED_UPDATES]
+
+        def dry_runs() -> None:
+            for update in batches.load_updates(setup.pipeline, self.runtime, setup.batches, clips, some, None):
+                setup.step(update.micro_batches, 0, 0.0, dry_run=True)
+
+        dry_runs()  # which encodes these clips, and prepares kernels for their shapes
+        per_audio_s = min(seconds_taken(dry_runs) for _ in range(2)) / float(clips.seconds[np.concatenate(some)].sum())
+        validation_s = sum(float(each.seconds.sum()) for each in setup.validation_sets)
+        epoch_s = per_audio_s * (float(clips.seconds.sum()) + _VALIDATION_COST * validation_s)
+        return (setup.last_epoch - setup.progress.epoch) * epoch_s
+
     def _attach(self, setup: Setup, process_name: str = "") -> None:
         self.setup = setup
-        self.evaluator = Evaluator(setup.network, self.runtime.strategy, setup.pipeline)
+        self.evaluator = Evaluator(setup.step.network, self.runtime.strategy, setup.pipeline)
         self._recorder = ReplicaRecorder(self.runtime, process_name)
         self._phase_timer = PhaseTimer(setup.step.phase_graphs())
         self._unread: list[tuple[np.ndarray, StepResult]] = []
@@ -86,7 +114,11 @@ class Engine:
 
     def unfreeze(self) -> None:
         """Train every layer from here on. That takes more memory, so call `fit_batches` next."""
-        self.setup.step = self.setup.step.unfrozen()
+        setup = self.setup
+        setup.step = setup.step.unfrozen(setup.network)
+        if isinstance(setup.pipeline, EncodedPipeline):
+            setup.pipeline = Pipeline(setup.spec, setup.config.data, setup.config.augmentation)
+            self.evaluator = Evaluator(setup.network, self.runtime.strategy, setup.pipeline)
         self._phase_timer = PhaseTimer(self.setup.step.phase_graphs())
         self.setup.batches = dataclasses.replace(self.setup.batches, splits=1)
 

@@ -5,12 +5,13 @@ fused op, counts updates for all layers alike, and cannot skip one without a bra
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints.stored import layer_of
 from deepspeech_tf.config.training import OptimizerOptions
 from deepspeech_tf.ops import native
 
@@ -59,10 +60,6 @@ def unpack(vector: tf.Tensor, like: Sequence[Any]) -> list[tf.Tensor]:
     return [tf.reshape(part, each.shape) for part, each in zip(parts, like, strict=True)]
 
 
-def layer_of(weight_name: str) -> str:
-    return weight_name.partition("/")[0]
-
-
 def _zeros(shape: Any) -> Any:
     return tf.Variable(tf.zeros(shape), trainable=False)
 
@@ -77,6 +74,8 @@ class _Coefficients(NamedTuple):
 
 
 class Optimizer:
+    pretrained_layers: Collection[str] = ()  # they train at --encoder_rate_factor times the rate
+
     def __init__(self, weights: Mapping[str, Any], options: OptimizerOptions) -> None:
         self.weights, self.options = dict(weights), options
         # Each layer counts its own updates, so that one that is unfrozen late starts as a new one does.
@@ -107,6 +106,9 @@ class Optimizer:
             updates[layer] = tf.maximum(counter, 1.0)
         self._update(dict(zip(self.weights, gradients, strict=True)), updates, coefficients)
 
+    def _rate(self, name: str, now: _Coefficients) -> tf.Tensor:
+        return now.rate * self.options.encoder_rate_factor if layer_of(name) in self.pretrained_layers else now.rate
+
     def _slots(self, name: str) -> dict[str, Any]:
         """The name and shape of each variable that is kept for a weight."""
         raise NotImplementedError
@@ -128,14 +130,14 @@ class Adam(Optimizer):
 
     def _update(self, gradients: dict[str, tf.Tensor], updates: dict[str, tf.Tensor], now: _Coefficients) -> None:
         for name, gradient in gradients.items():
-            self._decay(self.weights[name], now.rate)
+            self._decay(self.weights[name], self._rate(name, now))
             tf.raw_ops.ResourceApplyAdam(
                 var=self.weights[name].handle,
                 m=self.state[f"{name}/m"].handle,
                 v=self.state[f"{name}/v"].handle,
                 beta1_power=self.options.beta1 ** updates[layer_of(name)],
                 beta2_power=self.options.beta2 ** updates[layer_of(name)],
-                lr=now.rate,
+                lr=self._rate(name, now),
                 beta1=now.beta1,
                 beta2=now.beta2,
                 epsilon=self.options.epsilon,
@@ -159,7 +161,7 @@ class NovoGrad(Optimizer):
             tf.raw_ops.ResourceApplyMomentum(
                 var=weight.handle,
                 accum=self.state[f"{name}/momentum"].handle,
-                lr=now.rate,
+                lr=self._rate(name, now),
                 grad=gradient * tf.math.rsqrt(squared_norm + self.options.epsilon) + decay * weight,
                 momentum=now.beta1,
             )
@@ -176,7 +178,9 @@ class Muon(Adam):
         self._shapes = {  # of the hidden kernels, as matrices
             name: _matrix_shape(name, weight.shape)
             for name, weight in weights.items()
-            if name.endswith(("/kernel", "/recurrent_kernel")) and layer_of(name) != output_layer
+            if name.endswith(("/kernel", "/recurrent_kernel"))
+            and "depthwise" not in name
+            and layer_of(name) != output_layer
         }
         super().__init__(weights, options)
 
@@ -191,8 +195,9 @@ class Muon(Adam):
             assign(self.state[f"{name}/velocity"], velocity)
             nesterov[name] = tf.reshape(now.beta1 * velocity + gradients[name], shape)
         for name, direction in self._directions(nesterov).items():
-            weight, size = self.weights[name], now.rate * _ADAM_STEP_SIZE * math.sqrt(max(self._shapes[name]))
-            self._decay(weight, now.rate)
+            weight, rate = self.weights[name], self._rate(name, now)
+            size = rate * _ADAM_STEP_SIZE * math.sqrt(max(self._shapes[name]))
+            self._decay(weight, rate)
             delta = tf.reshape(tf.cast(direction, tf.float32), weight.shape)
             tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=size, delta=delta)
 

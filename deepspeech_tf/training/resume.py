@@ -3,6 +3,7 @@
 Nothing here changes a file.
 """
 
+import dataclasses
 import hashlib
 import shlex
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from deepspeech_tf.checkpoints import runlog, sources
 from deepspeech_tf.checkpoints.archive import Checkpoint
 from deepspeech_tf.checkpoints.original import foreign
+from deepspeech_tf.checkpoints.pretrained.source import least_useful_layers, without_top
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.checkpoints.transfer import Transfer
@@ -44,7 +46,8 @@ class InitialState:
 def initial_state(config: Config, listings: Sequence[Listing]) -> InitialState:
     store, which = CheckpointStore(config.save_dir), config.saving.load_train
     separate = config.loads_elsewhere
-    if separate and which != "init" and not sources.holds_model(config.load_dir):
+    keeps_its_choice = store.paths() and config.transfer.choose_encoder  # its source may be gone, if it is bundled
+    if separate and which != "init" and not keeps_its_choice and not sources.holds_model(config.load_dir):
         sources.open_model(config.load_dir, "auto")  # raises, with the fullest description of what is there
     if store.paths():
         last = store.open("last", with_optimizer=True)
@@ -71,6 +74,11 @@ def _new_progress(config: Config) -> Progress:
 
 def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> InitialState:
     which = config.saving.load_train
+    if config.model.family.is_pretrained:
+        raise UserError(
+            f"--model {config.model.model} starts from published weights, which also give its sizes. Leave the flag "
+            "out, and pass --config pretrained, or --load_checkpoint_dir hf://OWNER/NAME."
+        )
     for name, value in vars(config.transfer).items():
         if value:
             why = "--load_train init loads none" if which == "init" else f"{config.load_dir} holds none"
@@ -98,9 +106,14 @@ def _from_source(config: Config, listings: Sequence[Listing], separate: bool) ->
         raise _needs_own_folder(config)
     if options.keep_shared_labels and not options.drop_source_layers:
         raise UserError("--keep_shared_labels starts a new output layer. Add --drop_source_layers 1.")
-    model = sources.open_model(path, config.saving.load_train)
+    model = sources.open_model(path, config.saving.load_train, config.checkpoints.source_language)
     shared_with, drop = None, options.drop_source_layers
-    if not drop:
+    has_output = model.base is None or model.alphabet is not None
+    if not has_output:
+        if options.keep_shared_labels:
+            raise UserError(f"--keep_shared_labels needs a recogniser, and {model.description} has no output layer.")
+        alphabet = typed_alphabet(config.text) or alphabet_from_data(listings)
+    elif not drop:
         alphabet = sources.same_alphabet(model, path, config)
     else:
         typed = typed_alphabet(config.text)
@@ -120,13 +133,22 @@ def _from_source(config: Config, listings: Sequence[Listing], separate: bool) ->
             if drop > 1:
                 log.warning("--keep_shared_labels helps little here: the layer that fed those columns is fresh.")
             shared_with = own
+    fresh_layers = drop
+    if model.base and (drop or not has_output):
+        if options.drop_source_layers == AUTO:
+            drop = least_useful_layers(model)
+        source = without_top(model, drop, config.given.get("head"))
+        fresh_layers = 1 if source.settings["head"] == "linear" or "head/norm/gamma" in source.weights else 2
+        if shared_with and (drop > 1 or fresh_layers > 1):
+            raise UserError("--keep_shared_labels needs the layers that fed those columns. Drop only 1 layer.")
+        model = dataclasses.replace(source, weights=model.weights) if shared_with else source
     spec = sources.spec_of(model, config, alphabet)
     held_out = [listing for listing in listings if listing.role != "train"]
     spec = data_history.completed(spec, path, saying=transcripts(held_out))
     log.info("Starting from %s. The step count, the rate and the optimiser start afresh.", model.description)
     progress = _new_progress(config)
     progress.source, progress.dropped_layers = sources.source_paths(config), drop
-    return InitialState(spec, progress, transfer=Transfer(model, drop, shared_with))
+    return InitialState(spec, progress, transfer=Transfer(model, fresh_layers, shared_with))
 
 
 def _resume(

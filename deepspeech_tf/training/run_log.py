@@ -37,6 +37,8 @@ def record_start(folder: Path, engine: Engine) -> None:
         precision=engine.precision,
         parameters=setup.parameters,
         source=progress.source[0] if progress.source else None,
+        encoder=setup.spec.base
+        and {name: getattr(setup.spec.base, name) for name in ("name", "revision", "sha256", "licence")},
         train_clips=len(setup.train_clips),
         train_audio_seconds=float(setup.train_clips.seconds.sum()),
         sets=sets,

@@ -1,10 +1,10 @@
 """One update of the weights, from one or more micro-batches on one or more replicas."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.config.training import OptimizerOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.data.pipeline import Batch, batch_spec
@@ -13,7 +13,7 @@ from deepspeech_tf.models.build import freeze, named_weights, training_pass
 from deepspeech_tf.ops import native
 from deepspeech_tf.ops.ctc import ctc_loss
 from deepspeech_tf.training.metrics import GpuTimer
-from deepspeech_tf.training.optimizers import LossScale, assign, build_optimizer, layer_of, pack, unpack
+from deepspeech_tf.training.optimizers import LossScale, assign, build_optimizer, pack, unpack
 
 
 class ReplicaBatch(NamedTuple):
@@ -54,7 +54,7 @@ class TrainStep:
         strategy: Any,
         options: OptimizerOptions,
         seed: int,
-        frozen: Collection[str] = (),
+        frozen: Sequence[str] = (),
     ) -> None:
         self.network, self.spec, self.strategy, self._seed = network, spec, strategy, seed
         self.frozen = frozen
@@ -68,13 +68,14 @@ class TrainStep:
         self.output_layer = layer_of(list(self.weights)[-1])
         with strategy.scope():
             self.optimizer = build_optimizer(self.weights, options, self.output_layer, network.compute_dtype)
+            self.optimizer.pretrained_layers = spec.family.pretrained_layers
             self.loss_scale = LossScale(enabled=network.compute_dtype == "float16")
         replicas = len(strategy.extended.worker_devices)
         self.timer = GpuTimer(replicas) if native.has_gpu() and strategy.num_replicas_in_sync > 1 else None
 
         number, flag, scalar = (tf.TensorSpec([], dtype) for dtype in (tf.int64, tf.bool, tf.float32))
         sums = Sums(scalar, scalar, _specs(self.weights), _specs(self.statistics))
-        self._micro_batch_spec = [ReplicaBatch(batch_spec(spec.features), flag)] * replicas
+        self._micro_batch_spec = [ReplicaBatch(batch_spec(network.inputs[0].shape[-1]), flag)] * replicas
         self.gradient_graph = self._graph(self._compute_gradients, self._micro_batch_spec, number, number)
         self.update_graph = self._graph(self._apply_gradients, [sums] * replicas, scalar, flag)
         self._packed_graph = self._graph(self._pack_update, [sums] * replicas)
@@ -181,9 +182,9 @@ class TrainStep:
 
         return tf.function(run, input_signature=signature, autograph=False)
 
-    def unfrozen(self) -> "TrainStep":
+    def unfrozen(self, network: keras.Model) -> "TrainStep":
         """A step that trains every layer, and goes on from this one's optimiser state."""
-        step = TrainStep(self.network, self.spec, self.strategy, self.optimizer.options, self._seed)
+        step = TrainStep(network, self.spec, self.strategy, self.optimizer.options, self._seed)
         log.info("From here on, %s train too.", ", ".join(step.load_state(self.state)))
         return step
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from deepspeech_tf.data.pipeline import Draws
 from deepspeech_tf.devices.memory import OutOfMemory, out_of_memory_explained
 from deepspeech_tf.errors import Interrupted, UserError
 from deepspeech_tf.inference.scoring import Evaluation
-from deepspeech_tf.models.build import load_weights, named_weights
 from deepspeech_tf.training import run_log
 from deepspeech_tf.training.engine import Engine
 from deepspeech_tf.training.metrics import StepRecord
@@ -55,7 +54,7 @@ class Trainer:
             log.info(
                 "Each update is %s, on %s.",
                 describe_schedule(self._schedule, progress.learning_rate, self.options.epochs),
-                setup.batches.describe(setup.spec.features.feature_win_step / 1000, len(setup.train_clips)),
+                setup.batches.describe(setup.spec.extractor.step_ms / 1000, len(setup.train_clips)),
             )
             self._check_stored_position()
             self._check_stored_best()
@@ -174,9 +173,7 @@ class Trainer:
             is_best, on_plateau = progress.judge(dev.loss, self.options, getattr(dev, self.options.best_by))
         if progress.epoch in progress.candidate_epochs:  # for --average_best
             with files.overwrite(self.store.candidate(progress.epoch)) as file:
-                archive.write_checkpoint(
-                    file, setup.spec, named_weights(setup.network), {}, dataclasses.asdict(progress)
-                )
+                archive.write_checkpoint(file, setup.spec, setup.own_weights, {}, dataclasses.asdict(progress))
 
         # The record goes first. If the save is then cut off, resuming drops the record and redoes the epoch.
         self._record(
@@ -232,7 +229,7 @@ class Trainer:
         progress.learning_rate *= self.options.plateau_reduction
         if restore_best and progress.best_dev_loss is not None:
             best = self.store.open("best", with_optimizer=True)
-            load_weights(self.setup.network, best.model.weights)
+            self.setup.load_weights(best.model.weights)
             self.setup.step.load_state(best.optimizer)
             self.engine.push_weights()
             restored = f", from the model of epoch {progress.best_epoch}"
@@ -247,17 +244,19 @@ class Trainer:
         setup, progress = self.setup, self.progress
         if self.options.average_best < 2 or progress.averaged_at == progress.epoch or not progress.candidates:
             return False
-        weights, epochs = _mean_weights(self.store, progress.candidate_epochs[: self.options.average_best])
+        weights, epochs = _mean_weights(
+            self.store, progress.candidate_epochs[: self.options.average_best], setup.own_weights
+        )
         if len(epochs) < 2:
             log.info("--average_best has only one epoch to go on, so nothing is averaged.")
             return False
-        last = {name: variable.numpy() for name, variable in named_weights(setup.network).items()}
-        load_weights(setup.network, weights)
+        last = {name: variable.numpy() for name, variable in setup.own_weights.items()}
+        setup.load_weights(weights)
         try:
             self.engine.push_weights()  # no step follows, so the workers need not get the last weights back
             dev = self._validate(setup.corpus.with_role("dev"))[1]["dev"]
         finally:
-            load_weights(setup.network, last)
+            setup.load_weights(last)
         score = [getattr(dev, self.options.best_by), dev.loss]
         is_best, progress.averaged_at = score < progress.best_score, progress.epoch
         self._record("average", epochs=epochs, **_dev_figures(dev), best=is_best)
@@ -273,7 +272,7 @@ class Trainer:
         setup, progress = self.setup, dataclasses.asdict(self.progress)
         self.engine.pull_weights()
         with self.engine.uninterrupted():
-            weights, keep = named_weights(setup.network), self._saving.max_to_keep
+            weights, keep = setup.own_weights, self._saving.max_to_keep
             path = self.store.save(setup.spec, weights, setup.step.state, progress, best=best, keep=keep)
         self.store.keep_candidates(self.progress.candidate_epochs)
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
@@ -324,7 +323,9 @@ class Diverged(UserError):
         )
 
 
-def _mean_weights(store: CheckpointStore, epochs: Sequence[int]) -> tuple[dict[str, np.ndarray], list[int]]:
+def _mean_weights(
+    store: CheckpointStore, epochs: Sequence[int], names: Collection[str]
+) -> tuple[dict[str, np.ndarray], list[int]]:
     """The mean of these epochs' stored weights, and the epochs whose files could be read."""
     sums: dict[str, np.ndarray] = {}
     used = []
@@ -334,7 +335,7 @@ def _mean_weights(store: CheckpointStore, epochs: Sequence[int]) -> tuple[dict[s
         except (FileNotFoundError, archive.DamagedCheckpoint):
             log.warning("%s is missing or damaged, and is left out of the average.", store.candidate(epoch))
             continue
-        sums = {name: sums.get(name, 0) + value.astype(np.float64) for name, value in weights.items()}
+        sums = {name: sums.get(name, 0) + weights[name].astype(np.float64) for name in names}
         used.append(epoch)
     return {name: (total / len(used)).astype(np.float32) for name, total in sums.items()}, used
 

@@ -31,6 +31,7 @@ class Chain:
         self._steps, self._options = steps, options
         # If so, cached features are of no use, and what `extract` gives must not be cached.
         self.needs_audio = self._has(*BEFORE_CACHE)
+        self.changes_clip = bool(steps)
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
         alter_power = (lambda power: self._apply(power, SPECTROGRAM)) if self._has(SPECTROGRAM) else None

@@ -21,4 +21,4 @@ class Context(NamedTuple):
     @property
     def step_ms(self) -> float:
         """The time from one sample or frame to the next."""
-        return 1000 / self.options.audio_sample_rate if self.stage in (CLIP, SIGNAL) else self.options.feature_win_step
+        return 1000 / self.options.audio_sample_rate if self.stage in (CLIP, SIGNAL) else self.options.extractor.step_ms

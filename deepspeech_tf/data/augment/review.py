@@ -54,7 +54,9 @@ def _doubts(each: Augmentation, features: FeatureOptions) -> Iterator[str]:
     elif name == "spec_augment":
         if most["freq_masks"] and most["freq_width"] >= features.extractor.size:
             yield f"one mask can hide nearly all {features.extractor.size} bands. Lower freq_width."
-        if (most["time_masks"] or most["time_masks_per_second"]) and 0 < most["time_width"] < features.feature_win_step:
+        if (most["time_masks"] or most["time_masks_per_second"]) and 0 < most[
+            "time_width"
+        ] < features.extractor.step_ms:
             yield f"time_width is in ms, and {most['time_width']:g} is less than a frame, so no time is masked."
-        if 0 < most["warp"] < features.feature_win_step:
+        if 0 < most["warp"] < features.extractor.step_ms:
             yield f"warp is in ms, and {most['warp']:g} is less than a frame, so nothing is warped."

@@ -30,7 +30,7 @@ def parse_factors(texts: Iterable[str]) -> tuple[float, ...]:
 
 def frames_at(frames: np.ndarray, factor: float | np.ndarray, options: FeatureOptions) -> np.ndarray:
     """The lengths of clips of so many frames, once played at this speed."""
-    window, hop = options.window_samples, options.hop_samples
+    window, hop = options.extractor.window_samples, options.extractor.hop_samples
     samples = ((window + (frames.astype(np.int64) - 1) * hop) / factor).astype(np.int64)
     return np.maximum(0, 1 + (samples - window) // hop).astype(np.int32)
 

@@ -24,6 +24,7 @@ from deepspeech_tf.data.manifests.listing import Listing, with_text_rules
 from deepspeech_tf.data.manifests.probe import Fault, Probe, probe_clips
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError, explain_os_error
+from deepspeech_tf.models.family import Family
 
 SKIPPED_FILE = "skipped_clips.csv"
 _EXAMPLES_OF_EACH_KIND = 5
@@ -49,18 +50,18 @@ def check_corpus(
     *,
     alphabet_is_fixed: bool = False,
     folder: Path = Path(),
-    stride: int = 1,
+    family: Family | None = None,
 ) -> Corpus:
     """The usable clips. Skipped ones are announced and listed in a file, by default in `folder`.
 
-    `stride` is the number of feature frames that the model turns into one output frame.
+    `family` tells how many feature frames the model needs for so many labels.
     """
     listings = with_text_rules(listings, alphabet)
     unknown = UnknownCharacters(alphabet, alphabet_is_fixed)
     formats: Counter[tuple[int, int]] = Counter()
     sets, all_skips, errors = [], [], []
     for listing in listings:
-        clips, skips = _check_set(listing, alphabet, features, stride, unknown, formats)
+        clips, skips = _check_set(listing, alphabet, features, family or Family(), unknown, formats)
         all_skips += skips
         sets.append(_limited(clips, options))
         if skips:
@@ -84,7 +85,7 @@ def _check_set(
     listing: Listing,
     alphabet: Alphabet,
     features: FeatureOptions,
-    stride: int,
+    family: Family,
     unknown: UnknownCharacters,
     formats: Counter[tuple[int, int]],
 ) -> tuple[ClipSet, list[_Skip]]:
@@ -97,7 +98,7 @@ def _check_set(
         labels, strangers = alphabet.spell(sample.transcript)
         if strangers:
             unknown.add(sample, strangers)
-        result = _fitted(probe, sample, labels, features, stride)
+        result = _fitted(probe, sample, labels, features, family)
         if isinstance(result, Fault):
             skips.append(_Skip(sample, result))
         else:
@@ -130,23 +131,25 @@ def _check_set(
 
 
 def _fitted(
-    probe: Probe | Fault, sample: Sample, labels: list[int], features: FeatureOptions, stride: int
+    probe: Probe | Fault, sample: Sample, labels: list[int], features: FeatureOptions, family: Family
 ) -> Probe | Fault:
     if isinstance(probe, Fault):
         return probe
     if not sample.transcript:
         return Fault("without a transcript", "its transcript is empty")
     frames = features.extractor.count_frames(probe.num_samples)
-    if frames > 2 * len(labels) * stride:  # enough even if every label is doubled, which saves counting
+    if frames >= family.input_frames(
+        2 * len(labels) + 1
+    ):  # enough even if every label is doubled, which saves counting
         return probe
     needed = max(1, frames_needed(labels))
-    strided = (needed - 1) * stride + 1
+    strided = family.input_frames(needed)
     if frames >= strided:
         return probe
     cause = f"its {probe.num_samples / features.audio_sample_rate:.2f} s give {frames} frames, and its transcript needs"
-    if frames < needed:
+    if frames < needed or "stride" not in family.flags():
         return Fault("too short", f"{cause} {strided}")
-    return Fault(_TOO_SHORT_FOR_STRIDE, f"{cause} {strided} at --stride {stride}")
+    return Fault(_TOO_SHORT_FOR_STRIDE, f"{cause} {strided} at --stride {family.output_stride}")
 
 
 def _limited(clips: ClipSet, options: DataOptions) -> ClipSet:

@@ -48,6 +48,7 @@ def measure(engine: Engine, options: SpeedOptions) -> tuple[Figures, list[GpuSam
         log.warning("Padding and the projection count most clips untrimmed, so the run will be somewhat shorter.")
     log.info("Timing the first step.")
     first_step_s = seconds_taken(engine.fit_batches)
+    engine.encode_corpus()
     bench = Benchmark(engine)
     first_step_s += bench.first_step()
     log.info("Timing the input pipeline alone.")
@@ -109,7 +110,8 @@ def flop_per_frame(step: TrainStep) -> float:
         (6 if name in step.weights else 2) * weight.shape.num_elements() * family.uses_per_frame(name, feature_size)
         for name, weight in named_weights(step.network).items()
     )
-    return per_output_frame / family.output_stride
+    is_encoded = step.network.name != family.name and family.is_pretrained  # its frames are then the output's
+    return per_output_frame / (1 if is_encoded else family.output_stride)
 
 
 class Benchmark:
@@ -207,6 +209,8 @@ class Benchmark:
         setup, strategy = self._setup, tf.distribute.OneDeviceStrategy("/CPU:0")
         with strategy.scope():
             network = build_model(setup.spec, dropout=setup.config.dropout)
+        if halves := setup.spec.family.split(network, setup.step.frozen):
+            network = halves[1]
         step = TrainStep(network, setup.spec, strategy, setup.config.optimizer, 0, setup.step.frozen)
         with native.as_without_gpu():
             step.gradient_graph.get_concrete_function()

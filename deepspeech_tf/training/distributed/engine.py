@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.checkpoints.stored import Base, ModelSpec
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.load import Config
@@ -35,6 +35,7 @@ from deepspeech_tf.inference.scoring import ClipResult, Evaluation
 from deepspeech_tf.tools.doctor.probes import cuda
 from deepspeech_tf.training.batch_size import Search
 from deepspeech_tf.training.batches import BatchConfig
+from deepspeech_tf.training.choice import chosen_values, with_values
 from deepspeech_tf.training.distributed import agreement
 from deepspeech_tf.training.distributed.channel import Channel
 from deepspeech_tf.training.distributed.topology import Task
@@ -48,7 +49,13 @@ _RESULTS_PER_MESSAGE = 256
 
 
 class DistributedEngine(Engine):
-    CALLS: tuple[str, ...] = ("leave_out", "fit_batches", "unfreeze", "_validate_for_chief")  # what a chief may call
+    CALLS: tuple[str, ...] = (
+        "leave_out",
+        "fit_batches",
+        "encode_corpus",
+        "unfreeze",
+        "_validate_for_chief",
+    )  # what a chief may call
 
     def __init__(self, channel: Channel) -> None:
         self.channel, self.topology, self.watchdog = channel, channel.topology, Watchdog(channel)
@@ -58,9 +65,11 @@ class DistributedEngine(Engine):
         """A worker's main loop. The channel ends the process."""
         self.start(config.devices)
         _, received = self.channel.receive(self.topology.chief)
+        config = with_values(config, received["chosen"])
         settings, folder = received["settings"], config.save_dir
         alphabet = Alphabet(tuple(received["labels"]), received["bytes_mode"], "the chief's alphabet")
         spec = ModelSpec(build_section(ModelOptions, settings), build_section(FeatureOptions, settings), alphabet)
+        spec = dataclasses.replace(spec, base=received["base"] and Base(**received["base"]))
         if not self.topology.on_loopback:  # SQLite files must not be shared over a network's disk
             own = f"worker-{self.topology.me.index}"
             folder /= own
@@ -128,6 +137,8 @@ class DistributedEngine(Engine):
         self.channel.call_workers(
             "prepare",
             settings=initial.spec.settings,
+            chosen=chosen_values(config),
+            base=initial.spec.base and vars(initial.spec.base),
             labels=initial.spec.alphabet.labels,
             bytes_mode=initial.spec.alphabet.bytes_mode,
             progress=dataclasses.asdict(initial.progress),
@@ -163,6 +174,12 @@ class DistributedEngine(Engine):
     def fit_batches(self) -> None:
         self.channel.call_workers("fit_batches")
         super().fit_batches()
+
+    def encode_corpus(self) -> None:
+        self.channel.call_workers("encode_corpus")
+        if self._computes:
+            super().encode_corpus()
+        self._agree(None, lambda _: {})  # nobody's first step is timed while another still encodes
 
     def _run_search(self, search: Search) -> BatchConfig:
         """Each worker searches by itself, and all use the smallest batches found."""

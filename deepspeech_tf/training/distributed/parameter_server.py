@@ -307,7 +307,7 @@ class WorkerEngine(DistributedEngine):
 
     @functools.cached_property
     def _load_weights(self) -> Any:
-        load = functools.partial(_assign_packed, named_weights(self.setup.network))
+        load = functools.partial(_assign_packed, self.setup.own_weights)
         return tf.function(load, input_signature=[tf.TensorSpec([None])], autograph=False)
 
     def _answer(self, request: dict[str, Any], weights: np.ndarray, answer: Future[tuple[bytes, np.ndarray]]) -> None:

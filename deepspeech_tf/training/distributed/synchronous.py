@@ -16,7 +16,6 @@ from deepspeech_tf.data.pipeline import Draws
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.models.build import named_weights
 from deepspeech_tf.training.batches import Update
 from deepspeech_tf.training.distributed import loopback
 from deepspeech_tf.training.distributed.engine import DistributedEngine, all_reduce_graph
@@ -66,7 +65,7 @@ class SynchronousEngine(DistributedEngine):
 
     def push_weights(self) -> None:
         self.channel.call_workers("push_weights")
-        for_all = [*named_weights(self.setup.network).values(), *self.setup.step.state.values()]
+        for_all = [*self.setup.own_weights.values(), *self.setup.step.state.values()]
         values = self._broadcast(np.concatenate([np.ravel(each.numpy()) for each in for_all], dtype=np.float32))
         ends = np.cumsum([variable.shape.num_elements() for variable in for_all])
         for variable, part in zip(for_all, np.split(values, ends[:-1]), strict=True):

@@ -1,0 +1,1 @@
+"""Published speech encoders and recognisers, in the layout of Hugging Face Transformers."""

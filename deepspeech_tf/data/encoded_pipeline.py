@@ -1,0 +1,86 @@
+"""A pipeline whose batches hold the outputs of an encoder's frozen layers, in place of features."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.augmentation import AugmentationOptions
+from deepspeech_tf.config.data import DataOptions
+from deepspeech_tf.console import log
+from deepspeech_tf.data.encoder_cache import EncoderCache
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.pipeline import Draws, Pipeline, PlayedClips, Row
+
+_BATCH_S = 24  # of audio to encode at once: enough for the products to run at full speed
+
+
+class Job(NamedTuple):
+    """Clips to encode as one batch."""
+
+    clips: ClipSet
+    indices: np.ndarray
+    seconds: float
+
+
+class EncodedPipeline(Pipeline):
+    def __init__(
+        self, spec: ModelSpec, options: DataOptions, augmentation: AugmentationOptions, encoder: EncoderCache
+    ) -> None:
+        super().__init__(spec, dataclasses.replace(options, feature_cache=""), augmentation)
+        self.encoder, self.feature_size = encoder, encoder.size
+        if drawn := [each for each in self._augmenter.augmentations if each.chance]:
+            log.warning(
+                "The frozen layers must run again for the %s of training clips that draw --augment, which is slow. "
+                "--speed_factors are cached.",
+                f"{1 - np.prod([1 - each.chance for each in drawn]):.0%}",
+            )
+
+    def jobs(self, sets: Sequence[ClipSet]) -> Iterator[Job]:
+        """The batches that the cache lacks a clip of. They are the same after a kill, and so is their rounding."""
+        for clips in sets:
+            factors = dict.fromkeys(self.speed_factors if clips.role == "train" else ()) or [1.0]
+            for factor in factors:
+                played = self._at_speeds(clips, np.full(len(clips), factor))
+                order = np.argsort(played.frames, kind="stable")
+                groups = (np.cumsum(played.seconds[order]) // _BATCH_S).astype(int)
+                for indices in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
+                    job = Job(played, indices, float(played.seconds[indices].sum()))
+                    if not self._is_done(job):
+                        yield job
+
+    def _is_done(self, job: Job) -> bool:
+        names = (self._name(job.clips, index, self._row(job.clips, index, None)) for index in job.indices)
+        return all(map(self.encoder.holds, names))
+
+    def run(self, job: Job) -> None:
+        if self._is_done(job):  # by another process that shares the cache
+            return
+        rows = [self._row(job.clips, index, None) for index in job.indices]
+        for index, row, encoded in zip(job.indices, rows, self._encode(rows), strict=True):
+            self.encoder.put(self._name(job.clips, index, row), encoded)
+
+    def load(self, clips: ClipSet, indices: np.ndarray, draws: Draws | None) -> tuple[np.ndarray, ...]:
+        rows = [self._row(clips, index, draws) for index in indices.tolist()]
+        matrices = []
+        for index, row in zip(indices, rows, strict=True):
+            name = self._name(clips, index, row)
+            matrix = None if row.chain.changes_clip else self.encoder.get(name)
+            if matrix is None:
+                [matrix] = self._encode([row])
+                if not row.chain.changes_clip:
+                    self.encoder.put(name, matrix)
+            if isinstance(clips, PlayedClips) and clips.stand_ins:
+                matrix = np.resize(matrix, (self.spec.output_frames(int(clips.frames[index])), self.feature_size))
+            matrices.append(matrix)
+        return self._batch(matrices, rows)
+
+    def _encode(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        return self.encoder.encode([row.chain.finish(row.chain.extract(self._samples(row))) for row in rows])
+
+    def _name(self, clips: ClipSet, index: int, row: Row) -> str:
+        """Trimming leaves a clip the frames that its transcript needs, so it depends on that too."""
+        trimmed = f"-trimmed-{row.fewest_frames}" if self._trim else ""
+        return f"{clips.content_ids[index]:016x}-{row.checked_frames}-{row.factor:g}{trimmed}"

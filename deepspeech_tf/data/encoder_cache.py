@@ -1,0 +1,95 @@
+"""The outputs of an encoder's frozen layers, computed once for each clip and speed, and kept on disk."""
+
+import functools
+import hashlib
+import json
+import shutil
+import threading
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from deepspeech_tf import files
+from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.console import log, size
+from deepspeech_tf.data.batching import padded_frames
+from deepspeech_tf.errors import UserError
+
+FORMAT_VERSION = 1
+STORED_TYPE = ml_dtypes.bfloat16
+_SPARE_BYTES = 200_000_000  # for checkpoints, which may need the same disk
+
+
+def default_folder() -> Path:
+    return files.cache_folder() / "encoded"
+
+
+class EncoderCache:
+    """One file for each clip: its frames, then their CRC-32. A file appears whole, so runs can share the folder."""
+
+    def __init__(self, frozen_part: keras.Model, parent: Path, key: Callable[[], Mapping[str, Any]]) -> None:
+        """`key` gives all that the outputs depend on, besides the audio. It is asked once the weights are in place."""
+        self._parent, self._key = parent, key
+        self.size = frozen_part.outputs[0].shape[-1]
+        signature = [tf.TensorSpec(each.shape, each.dtype) for each in frozen_part.inputs]
+        self._run = tf.function(lambda *inputs: frozen_part(inputs), input_signature=signature, autograph=False)
+        self._lock = threading.Lock()  # one batch at a time, which bounds the memory
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        digest = hashlib.sha256(json.dumps([FORMAT_VERSION, self._key()], sort_keys=True).encode())
+        return self._parent / digest.hexdigest()[:16]
+
+    def holds(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def get(self, name: str) -> np.ndarray | None:
+        """[frames, size], if it is stored and sound."""
+        try:
+            data = memoryview((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        if len(data) > 4 and zlib.crc32(data[:-4]) == int.from_bytes(data[-4:]):
+            return np.frombuffer(data[:-4], STORED_TYPE).reshape(-1, self.size)
+        log.warning("%s is damaged, so that clip is encoded again.", self.folder / name)
+        return None
+
+    def encode(self, features: Sequence[np.ndarray]) -> list[np.ndarray]:
+        lengths = np.array([len(each) for each in features], np.int32)
+        batch = np.zeros((len(features), padded_frames(lengths.max()), features[0].shape[1]), np.float32)
+        for row, each in zip(batch, features, strict=True):
+            row[: len(each)] = each
+        with self._lock:
+            outputs, frames = (tensor.numpy() for tensor in self._run(batch, lengths))
+        results = [row[:count].astype(STORED_TYPE) for row, count in zip(outputs, frames, strict=True)]
+        if not all(np.isfinite(each).all() for each in results):
+            raise UserError("The encoder's outputs are not numbers. Use --precision float32, or check its weights.")
+        return results
+
+    def put(self, name: str, encoded: np.ndarray) -> None:
+        data = encoded.tobytes()
+        try:
+            with files.overwrite(self.folder / name) as file:
+                file.write(data + zlib.crc32(data).to_bytes(4))
+        except OSError as error:
+            raise UserError(
+                f"The encoder's outputs cannot be stored in {self.folder}: {error.strerror}. {_FIX}"
+            ) from None
+
+    def bytes_for(self, frames: int) -> int:
+        return frames * self.size * np.dtype(STORED_TYPE).itemsize
+
+    def require_room(self, frames: int) -> None:
+        place = next(each for each in (self.folder, *self.folder.absolute().parents) if each.exists())
+        if (free := shutil.disk_usage(place).free) < self.bytes_for(frames) + _SPARE_BYTES:
+            raise UserError(
+                f"The encoder's outputs take {size(self.bytes_for(frames))} more in {self.folder}, and that disk "
+                f"has {size(free)} free. {_FIX}"
+            )
+
+
+_FIX = "Free some space, or name a folder on another disk with --feature_cache. What is stored already is kept."
