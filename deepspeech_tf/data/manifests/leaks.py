@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +24,7 @@ _PROBE_RATE = 16000
 class TrainingData:
     """All that a model has heard, through resuming and fine-tuning. Empty if its file does not say.
 
-    It takes 12 bytes for a clip, and 16 more for a segment.
+    It takes 12 bytes for a clip, 16 more for a segment, and 4 for each distinct word.
     """
 
     latest: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # content ids of the latest training set
@@ -32,6 +32,7 @@ class TrainingData:
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # the latest set's `_row_key`s
     segments: np.ndarray = field(default_factory=lambda: np.zeros(0, _SEGMENT))  # sorted
     bandwidth_hz: float | None = None  # typical of the latest set
+    words: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # the `_word_key`s of all transcripts
 
     @property
     def known(self) -> bool:
@@ -43,7 +44,20 @@ class TrainingData:
         earlier = np.setdiff1d(np.concatenate([self.latest, self.earlier]), latest)
         rows = np.unique(np.fromiter(map(_row_key, clips.samples, clips.seconds.tolist()), np.uint32))
         segments = np.unique(np.concatenate([self.segments, _segments(clips)[1]]))
-        return TrainingData(latest, earlier, rows, segments, typical_hz(clips.bandwidth_hz))
+        words = {word for sample in clips.samples for word in sample.transcript.split()}
+        keys = np.union1d(self.words, np.fromiter(map(_word_key, words), np.uint32))
+        return TrainingData(latest, earlier, rows, segments, typical_hz(clips.bandwidth_hz), keys)
+
+    def without_words(self) -> "TrainingData":
+        """For data that was pieced together from files, whose text may not be what the model was taught."""
+        return dataclasses.replace(self, words=self.words[:0])
+
+    def unseen_words(self, transcripts: Iterable[str]) -> set[str] | None:
+        """The words of `transcripts` that no training transcript has. None if the training words are unknown."""
+        if not len(self.words):
+            return None
+        seen = set(self.words.tolist())
+        return {word for transcript in transcripts for word in transcript.split() if _word_key(word) not in seen}
 
     def shared_with(self, other: "TrainingData") -> int:
         """How many clips the two latest sets have in common.
@@ -66,6 +80,11 @@ class TrainingData:
             overlap_s = np.minimum(trained["end"], segment["end"]) - np.maximum(trained["start"], segment["start"])
             covered[index] |= (overlap_s > _HARMLESS_OVERLAP_S).any()
         return covered
+
+
+def _word_key(word: str) -> int:
+    """A checksum, so that a checkpoint holds no text of the corpus."""
+    return zlib.crc32(word.encode(errors="replace"))
 
 
 def _row_key(sample: Sample, seconds: float) -> int:
