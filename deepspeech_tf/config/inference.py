@@ -22,8 +22,15 @@ class DecodingOptions:
     """Decoding"""
 
     scorer_path: str = option(
-        "", "Language model for beam search: a .scorer or an ARPA file.", path=True, aliases=("scorer",)
+        "",
+        "Language model for beam search: a .scorer or an ARPA file. Default: the run's own, if train kept one.",
+        path=True,
+        aliases=("scorer",),
     )
+    scorer_text: tuple[str, ...] = option(
+        (), "More text for the scorer that train builds from its transcripts: word lists, books, tables.", path=True
+    )
+    greedy: bool = option(False, "Take each frame's likeliest label, with no scorer. train then builds none.")
     beam_width: int | None = option(
         None, "Width of the beam search. Default: 1024 with a scorer, else greedy decoding.", minimum=1
     )

@@ -20,6 +20,8 @@ def _warn_unused(options: DecodingOptions, names: tuple[str, ...], without: str)
 
 def build_decoder(options: DecodingOptions, alphabet: Alphabet) -> Decoder:
     """Greedy unless a scorer or a beam width is given. Raises UserError for a scorer that cannot serve."""
+    if options.greedy:
+        return GreedyDecoder(alphabet)
     if not options.scorer_path:
         _warn_unused(options, ("lm_alpha", "lm_beta"), "--scorer_path")
         if options.beam_width is None:
