@@ -8,12 +8,12 @@ import re
 import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from deepspeech_tf import files
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data import text
+from deepspeech_tf.data import drafts, text
 from deepspeech_tf.data.manifests.sample import Sample, seconds_text
 from deepspeech_tf.errors import UserError
 
@@ -99,10 +99,13 @@ def read_csv(path: str) -> list[Sample]:
 
 
 def iterate_csv(path: str, labelled: bool = True) -> Iterator[Sample]:
-    """As `read_csv`, a row at a time. Faulty rows are reported together, at the end."""
+    """As `read_csv`, a row at a time. Faulty rows are reported together, at the end.
+
+    Unless `labelled`, the transcripts may be missing, or be a model's uncorrected drafts.
+    """
     lines = files.read_lines(path, newline="")
     header_line, delimiter, names = _find_header(path, lines, labelled)
-    table = _Table(path, delimiter, names)
+    table = _Table(path, delimiter, names, labelled)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = header_line + 1
     try:
@@ -118,7 +121,7 @@ def iterate_csv(path: str, labelled: bool = True) -> Iterator[Sample]:
 class _Table:
     """The rows under one header."""
 
-    def __init__(self, path: str, delimiter: str, names: list[str]) -> None:
+    def __init__(self, path: str, delimiter: str, names: list[str], labelled: bool) -> None:
         self._path, self._folder, self._delimiter = path, os.path.dirname(path), delimiter
         self._width = max(index for index, name in enumerate(names) if name) + 1
         self._audio_column = names.index("wav_filename")
@@ -126,6 +129,8 @@ class _Table:
         self._text_column = self._column("transcript")
         self._time_columns = (self._column("start"), self._column("end"))
         self._speaker_column = self._column(*_SPEAKER_COLUMNS)
+        self._mark_column = self._column(drafts.UNCHECKED) if labelled else self._width
+        self._drafts: list[int] = []  # the lines that are still as a model wrote them
         self._unread_times = "" if "start" in names else next(filter(_LIKE_A_TIME_COLUMN.search, names), "")
         self._open_ended: list[int] = []  # the lines that give only one of start and end
         self._previous = Sample("", "", "", 0)
@@ -172,6 +177,8 @@ class _Table:
         elif audio or transcript:
             self._lengths[len(row)] += 1
             self._first_line.setdefault(len(row), line)
+            if cells[self._mark_column] and cells[self._mark_column] == drafts.mark(transcript):
+                self._drafts.append(line)
             return self._with_times(cells, line)
         return None
 
@@ -246,6 +253,13 @@ class _Table:
                 count(len(self._open_ended), "row"),
                 self._open_ended[0],
             )
+        if self._drafts:
+            self.fault(
+                self._drafts[0],
+                f"this is a model's draft, with {count(len(self._drafts), 'row')} that nobody has corrected. "
+                "import_corpus takes the corrected rows from it, and train's --unlabelled_files its audio. "
+                f'If you have checked every row, delete the column "{drafts.UNCHECKED}".',
+            )
         if more := self._num_faults - len(self._faults):
             self._faults.append(f"... and {more:,} more.")
         if self._faults:
@@ -260,19 +274,24 @@ def write_csv(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]])
     files.write_text(path, csv_text(path, rows))
 
 
-def csv_text(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]]) -> str:
-    """What `write_csv` would write to `path`."""
+def csv_text(
+    path: str | Path | None,
+    rows: Iterable[Sample | tuple[str | Path, str]],
+    more_columns: Mapping[str, Sequence[str]] | None = None,
+) -> str:
+    """What `write_csv` would write to `path`. Without a path, that of every audio file is absolute."""
+    more_columns = more_columns or {}
     samples = [row if isinstance(row, Sample) else Sample(str(row[0]), row[1], "", 0) for row in rows]
     columns = list(HEADER)
     if any(sample.is_segment for sample in samples):
         columns += ["start", "end"]
     if any(sample.speaker for sample in samples):
         columns.append("speaker")
-    folder = Path(os.path.abspath(path)).parent
-    lines = [csv_line(columns)]
-    for sample in samples:
+    folder = Path(os.path.abspath(path)).parent if path else None
+    lines = [csv_line([*columns, *more_columns])]
+    for sample, *more in zip(samples, *more_columns.values(), strict=True):
         full = Path(os.path.abspath(sample.path))
-        name = (full.relative_to(folder) if full.is_relative_to(folder) else full).as_posix()
+        name = (full.relative_to(folder) if folder and full.is_relative_to(folder) else full).as_posix()
         cells = {
             "wav_filename": f"./{name}" if name[0] == "~" or name[0].isspace() else name,
             "wav_filesize": str(full.stat().st_size if full.is_file() else 0),
@@ -281,7 +300,7 @@ def csv_text(path: str | Path, rows: Iterable[Sample | tuple[str | Path, str]]) 
             "end": "" if sample.end is None else seconds_text(sample.end),
             "speaker": sample.speaker,
         }
-        lines.append(csv_line(cells[column] for column in columns))
+        lines.append(csv_line([*(cells[column] for column in columns), *more]))
     return "".join(lines)
 
 

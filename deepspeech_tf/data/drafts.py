@@ -1,0 +1,101 @@
+"""Telling a model's draft from a person's transcript.
+
+Each utterance of a draft gets a mark, which is a checksum of its words. An utterance whose words still match a mark has
+not been corrected. The marks stand in the draft itself, where editors keep them. SRT and plain text have no room for
+them, so a copy of the marks is also kept on this computer, filed under the recording.
+"""
+
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import regex
+
+from deepspeech_tf import files
+from deepspeech_tf.console import log
+from deepspeech_tf.data import text
+
+# The names of a draft's tiers. People correct the first.
+UTTERANCES, WORDS, DOUBTFUL, UNCHECKED = "utterances", "words", "doubtful words", "unchecked"
+
+_MARK = re.compile(r"\bdraft-[0-9a-f]{8}\b")
+_MOST_WORDS_JOINED = 300
+
+Cue = tuple[float | None, str]  # when an utterance starts (None in plain text), and its text
+
+
+def _words(transcript: str) -> list[str]:
+    """Editors add capitals and full stops by themselves, so those are no sign that anyone listened."""
+    return regex.sub(r"\p{P}", "", text.clean(transcript)).casefold().split()
+
+
+def _checksum(words: Sequence[str]) -> str:
+    return f"draft-{zlib.crc32(' '.join(words).encode(errors='replace')):08x}"
+
+
+def mark(transcript: str) -> str:
+    return _checksum(_words(transcript))
+
+
+def marks_in(content: str) -> set[str]:
+    return set(_MARK.findall(content))
+
+
+def is_untouched(transcript: str, marks: Collection[str]) -> bool:
+    """Whether this is one of the marked utterances, or only several of them joined."""
+    if not marks:
+        return False
+    words = _words(transcript)
+    if len(words) > _MOST_WORDS_JOINED:
+        return _checksum(words) in marks
+    starts = [0]
+    for end in range(1, len(words) + 1):
+        if any(_checksum(words[start:end]) in marks for start in starts):
+            starts.append(end)
+    return bool(words) and starts[-1] == len(words)
+
+
+def _folder(media: str | Path) -> Path:
+    """Named after the recording's content, so that it may be moved or renamed."""
+    with open(media, "rb") as file:
+        digest = hashlib.sha256(b"%d " % os.fstat(file.fileno()).st_size + file.read(1 << 18)).hexdigest()
+    return files.cache_folder() / "drafts" / digest[:20]
+
+
+def _timed_marks(cues: Iterable[Cue]) -> list[tuple[int | None, str]]:
+    return [(None if start_s is None else round(start_s * 1000), mark(words)) for start_s, words in cues]
+
+
+def remember(media: str | Path, cues: Iterable[Cue]) -> None:
+    """Call this before the draft is written."""
+    if not os.path.isfile(media):  # a pipe
+        return
+    content = json.dumps(_timed_marks(cues)).encode()
+    try:
+        path = _folder(media) / f"{zlib.crc32(content):08x}.json"
+        if not path.exists():
+            with files.overwrite(path) as file:
+                file.write(content)
+    except OSError as error:
+        log.warning("import_corpus may not know this for a draft: %s cannot be written.", error.filename)
+
+
+def remembered(media: str | Path, cues: Iterable[Cue], source: Path) -> set[str]:
+    """The marks of the drafts of `media` that the file `source` stems from.
+
+    A person may well write the same words as a model. So subtitles must also share a cue's start, to the millisecond,
+    and a text must not be older than the draft.
+    """
+    if not os.path.isfile(media) or not os.access(media, os.R_OK):
+        return set()
+    marks, found = set(), set(_timed_marks(cues))
+    for path in _folder(media).glob("*.json"):
+        draft = {(start_ms, each) for start_ms, each in json.loads(path.read_bytes())}
+        is_newer = path.stat().st_mtime <= source.stat().st_mtime
+        if any(start_ms is not None or is_newer for start_ms, _ in draft & found):
+            marks |= {each for _, each in draft}
+    return marks
