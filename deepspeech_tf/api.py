@@ -14,10 +14,20 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
-from deepspeech_tf.inference.transcript import Transcript, Word
+from deepspeech_tf.inference.transcript import Transcript, Utterance, Word
 from deepspeech_tf.inference.transcription import Transcriber, transcriber_for
 
-__all__ = ["ClipResult", "Evaluation", "Transcript", "UserError", "Word", "evaluate", "load_model", "train"]
+__all__ = [
+    "ClipResult",
+    "Evaluation",
+    "Transcript",
+    "UserError",
+    "Utterance",
+    "Word",
+    "evaluate",
+    "load_model",
+    "train",
+]
 
 
 def train(**options: Any) -> list[Evaluation]:

@@ -1,7 +1,9 @@
-"""`transcribe`: audio files to text, JSON or subtitles."""
+"""`transcribe`: audio files to text, JSON, subtitles, or drafts to correct."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
 
 from deepspeech_tf import files
 from deepspeech_tf.cli.run import Command, Invocation
@@ -15,17 +17,23 @@ from deepspeech_tf.config.transcribe import TranscribeOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import ProtectedFile, UserError
 
+if TYPE_CHECKING:
+    from deepspeech_tf.inference.transcript import Transcript
+
 _TRANSCRIPT = files.Kind("transcript")
+_EXTENSIONS = {"text": "txt", "textgrid": "TextGrid"}  # where they differ from the format's name
 
 
 def _targets(inputs: Sequence[str], options: TranscribeOptions) -> dict[str, Path]:
     """The output file of each input. Empty if the output is printed."""
     if not options.output_dir:
-        if len(inputs) > 1 and options.output_format in ("srt", "vtt"):
-            raise UserError("Subtitles for several files need a file each. Pass --output_dir.")
+        if len(inputs) > 1 and options.output_format not in ("text", "json"):
+            raise UserError(
+                f"With --output_format {options.output_format}, each recording needs a file. Pass --output_dir."
+            )
         return {}
     files.require_writable(options.output_dir, "output_dir", folder=True)
-    extension = options.output_format.replace("text", "txt")
+    extension = _EXTENSIONS.get(options.output_format, options.output_format)
     owners: dict[Path, str] = {}
     for name in inputs:
         target = Path(options.output_dir) / f"{Path(name).stem}.{extension}"
@@ -46,9 +54,29 @@ def _may_write(target: Path) -> bool:
     return True
 
 
+def _formatted(result: "Transcript", output_format: str, audio: str, target: Path | None) -> str:
+    """What a person may go on to correct is marked as a draft, so that `import_corpus` can tell whether they did."""
+    from deepspeech_tf.inference import formats, transcript
+
+    if output_format == "json":
+        return transcript.to_json(result, audio)
+    if output_format == "text":
+        line = result.text + "\n"
+        return formats.as_draft(line, "text", [(None, result.text)], audio) if target else line
+    if output_format in formats.EXTENSIONS:
+        segments = [
+            formats.Segment(each.text, each.start_s, each.end_s, each.words, fmean(w.confidence for w in each.words))
+            for each in result.utterances
+        ]
+        return formats.annotation_text(output_format, segments, audio, target, result.duration_s, draft=True)
+    subtitles = transcript.to_srt(result) if output_format == "srt" else transcript.to_vtt(result)
+    return formats.as_draft(
+        subtitles, output_format, [(cue.start_s, cue.text) for cue in transcript.cues(result)], audio
+    )
+
+
 def _transcribe(invocation: Invocation) -> None:
     from deepspeech_tf.data.audio import reading
-    from deepspeech_tf.inference.transcript import formatted
 
     inputs, options = invocation.arguments, invocation.section(TranscribeOptions)
     if not inputs:
@@ -63,10 +91,12 @@ def _transcribe(invocation: Invocation) -> None:
     from deepspeech_tf.inference.transcription import transcriber_for  # late, as it loads TensorFlow
 
     transcriber = transcriber_for(invocation.config(), options.split_at_pauses)
+    if options.output_format not in ("text", "srt", "vtt"):
+        log.info("%s", transcriber.rater.description)
     failed = len(inputs) - len(pending)
     for name in pending:
         try:
-            output = formatted(transcriber.transcribe(name), options.output_format, name)
+            output = _formatted(transcriber.transcribe(name), options.output_format, name, targets.get(name))
             if targets:
                 files.write_text(targets[name], output, _TRANSCRIPT)
                 log.info("Wrote %s.", targets[name])
@@ -83,10 +113,10 @@ def _transcribe(invocation: Invocation) -> None:
 
 COMMAND = Command(
     "transcribe",
-    "Audio files to text, one line a file, or to JSON or subtitles with word timings.",
+    "Recordings of any length to text, JSON, subtitles, or drafts for ELAN, Praat or a spreadsheet.",
     [TranscribeOptions, CheckpointOptions, DecodingOptions, DeviceOptions, TextOptions, FeatureOptions, ModelOptions],
     _transcribe,
     arguments="FILE...",
-    unused=("normalize_text", "keep_characters", "merge_characters"),
+    unused=("normalize_text", "keep_characters", "merge_characters", "scorer_text"),
     takes_train_flags=True,
 )

@@ -11,8 +11,9 @@ class TranscribeOptions:
 
     output_format: str = option(
         "text",
-        "text: one line a file. json: one object a line, with word timings. srt, vtt: subtitles.",
-        choices=("text", "json", "srt", "vtt"),
+        "text: one line a file. json: one object a line, with word timings and confidences. srt, vtt: subtitles. "
+        "eaf, textgrid, csv: a draft to correct in ELAN, Praat or a spreadsheet.",
+        choices=("text", "json", "srt", "vtt", "eaf", "textgrid", "csv"),
     )
     output_dir: str = option(
         "",
@@ -22,6 +23,5 @@ class TranscribeOptions:
     )
     split_at_pauses: bool = option(
         False,
-        "Start afresh after pauses of 0.4 s, not only after those of 0.8 s. "
-        "It suits long recordings, for a model that was trained on single sentences.",
+        "Cut at every pause of 0.4 s. By default, only at pauses longer than those within the model's training clips.",
     )

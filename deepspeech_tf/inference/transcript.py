@@ -5,8 +5,8 @@ import html
 import json
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 
 import regex
 from rich.cells import cell_len
@@ -17,7 +17,7 @@ from deepspeech_tf.decoding.base import Hypothesis
 # One line of subtitles, as broadcasters advise. A Chinese character takes two columns, and a combining mark none.
 _CUE_COLUMNS = 42
 _CUE_S = 6.0
-_CUE_GAP_S = 0.6  # the least that is left of a pause of 0.8 s, once the words beside it have their margins
+_CUE_GAP_S = 0.6
 _LETTER_GAP_S = 0.5  # the letters of a word follow one another more closely
 
 # Unicode's line-breaking classes tell the scripts that are written without spaces.
@@ -34,6 +34,17 @@ class Word:
     text: str
     start_s: float
     end_s: float
+    confidence: float = field(default=1.0, compare=False)  # its last digit can depend on how the audio was batched
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """What the network read in one go. Its times include some silence at each end, as a training clip's do."""
+
+    text: str
+    start_s: float
+    end_s: float
+    words: tuple[Word, ...]
 
 
 @dataclass(frozen=True)
@@ -41,28 +52,40 @@ class Transcript:
     text: str
     words: tuple[Word, ...]
     duration_s: float
+    utterances: tuple[Utterance, ...] = ()
+    confidence_calibrated: bool = False
 
 
 def timed_characters(
-    hypothesis: Hypothesis, alphabet: Alphabet, frame_s: float, start_s: float = 0.0, end_s: float = math.inf
+    hypothesis: Hypothesis,
+    confidences: Sequence[float],
+    alphabet: Alphabet,
+    frame_s: float,
+    start_s: float = 0.0,
+    end_s: float = math.inf,
 ) -> list[Word]:
     """Each code point, spaces included, with the times of its frame. The last frame is cut off at `end_s`."""
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")
     characters = []
-    for number, (label, frame) in enumerate(zip(hypothesis.labels, hypothesis.frames, strict=True), 1):
+    labels = zip(hypothesis.labels, hypothesis.frames, confidences, strict=True)
+    for number, (label, frame, confidence) in enumerate(labels, 1):
         start, end = round(start_s + frame * frame_s, 3), round(min(start_s + (frame + 1) * frame_s, end_s), 3)
         is_last = number == len(hypothesis.labels)
         text = utf8.decode(bytes([label + 1]), final=is_last) if alphabet.bytes_mode else alphabet.labels[label]
-        characters += [Word(character, start, end) for character in text]
+        characters += [Word(character, start, end, confidence) for character in text]
     return characters
 
 
-def separator(left: str, right: str, alphabet: Alphabet) -> str:
-    """What stands between the texts of two utterances: a space, unless the model writes none there."""
-    if not (left and right) or alphabet.space is None:
-        return ""
-    between_ideographs = _IDEOGRAPH.match(left[-1]) and _IDEOGRAPH.match(right[0])
-    return "" if between_ideographs and " " not in left + right else " "
+def joined(texts: Iterable[str], alphabet: Alphabet) -> str:
+    """The texts of utterances, with a space between each two, unless the model writes none there."""
+    parts: list[str] = []
+    for text in filter(None, texts):
+        if parts and alphabet.space is not None:
+            between_ideographs = _IDEOGRAPH.match(parts[-1][-1]) and _IDEOGRAPH.match(text[0])
+            if not between_ideographs or " " in parts[-1] + text:
+                parts.append(" ")
+        parts.append(text)
+    return "".join(parts)
 
 
 def group_into_words(characters: Sequence[Word], alphabet: Alphabet) -> tuple[Word, ...]:
@@ -103,27 +126,16 @@ def _merged(letters: Sequence[Word]) -> Word:
             runs.append([])
         runs[-1].append(letter)
     run = max(runs, key=len)
-    return Word(unicodedata.normalize("NFC", "".join(letter.text for letter in letters)), run[0].start_s, run[-1].end_s)
-
-
-def formatted(transcript: Transcript, output_format: str, file: str) -> str:
-    """In one of the forms of --output_format. JSON names the audio `file`."""
-    if output_format == "json":
-        return to_json(transcript, file)
-    if output_format == "srt":
-        return to_srt(transcript)
-    if output_format == "vtt":
-        return to_vtt(transcript)
-    return transcript.text + "\n"
+    text = unicodedata.normalize("NFC", "".join(letter.text for letter in letters))
+    return Word(text, run[0].start_s, run[-1].end_s, min(letter.confidence for letter in letters))
 
 
 def to_json(transcript: Transcript, file: str) -> str:
-    words = [vars(word) for word in transcript.words]
-    record = {"file": file, "text": transcript.text, "duration_s": transcript.duration_s, "words": words}
-    return json.dumps(record, ensure_ascii=False) + "\n"
+    return json.dumps({"file": file, **asdict(transcript)}, ensure_ascii=False) + "\n"
 
 
-def _cues(transcript: Transcript) -> Iterator[Word]:
+def cues(transcript: Transcript) -> Iterator[Word]:
+    """The lines of its subtitles."""
     cue: Word | None = None
     position = 0  # in the transcript's text, which shows whether a space precedes each word
     for word in transcript.words:
@@ -154,10 +166,10 @@ def _span(cue: Word, decimal_mark: str) -> str:
 
 def to_srt(transcript: Transcript) -> str:
     """SRT has no escapes, so a word joiner keeps players from reading a < as the start of a tag."""
-    cues = ((cue, cue.text.replace("<", "<\u2060")) for cue in _cues(transcript))
-    return "".join(f"{number}\n{_span(cue, ',')}\n{line}\n\n" for number, (cue, line) in enumerate(cues, 1))
+    lines = ((cue, cue.text.replace("<", "<\u2060")) for cue in cues(transcript))
+    return "".join(f"{number}\n{_span(cue, ',')}\n{line}\n\n" for number, (cue, line) in enumerate(lines, 1))
 
 
 def to_vtt(transcript: Transcript) -> str:
-    cues = (f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(transcript))
-    return "WEBVTT\n\n" + "".join(cues)
+    blocks = (f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in cues(transcript))
+    return "WEBVTT\n\n" + "".join(blocks)

@@ -1,11 +1,12 @@
-"""Audio -> text, a piece at a time. A whole file is a stream too, so any length fits in memory."""
+"""Audio -> text, a piece at a time, so that any length fits in memory."""
 
 import functools
 import io
+import itertools
+import math
 import numbers
 import os
-import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,29 +21,32 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.audio.bandwidth import BandwidthMeter, narrow_band_notice
-from deepspeech_tf.data.audio.pauses import LONGEST_S, PauseSplitter, Piece
-from deepspeech_tf.decoding.base import Decoder
-from deepspeech_tf.decoding.build import build_decoder
+from deepspeech_tf.data.audio.pauses import SHORT_PAUSE_S, ClipShape, Piece, Splitter, speech_pieces
+from deepspeech_tf.decoding.base import Decoder, Search
+from deepspeech_tf.decoding.run import decoder_for_run
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inference.transcript import Transcript, Word, group_into_words, separator
-from deepspeech_tf.inference.utterances import Utterance, can_stream, utterance_maker
+from deepspeech_tf.inference import confidence
+from deepspeech_tf.inference.logits import GrowingPiece, PieceLogits, Runner, can_stream
+from deepspeech_tf.inference.transcript import Transcript, Utterance, group_into_words, joined, timed_characters
 from deepspeech_tf.models.build import build_model
 
-_SPLIT_ADVICE = "Models trained on sentences often do better with --split_at_pauses."
+Audio = str | Path | BinaryIO | np.ndarray
+
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 
 
-def transcriber_for(config: Config, split_at_pauses: bool) -> "Transcriber":
+def transcriber_for(config: Config, split_at_pauses: bool = False) -> "Transcriber":
     """Choose the device, and load the model and the decoder that the options name."""
     devices = runtime.start(config.devices, one_device=True)
     spec, weights = load_for_use(config)
-    decoder = build_decoder(config.decoding, spec.alphabet)
+    decoder = decoder_for_run(config, spec, weights)
     log.info("Transcribing with %s.", decoder.description)
+    rater = confidence.load([config.save_dir, config.load_dir], spec, weights, decoder)
     precision = transcribing_precision(spec, devices)
     with out_of_memory_explained():
-        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision)
+        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision, rater)
 
 
 def transcribing_precision(spec: ModelSpec, devices: runtime.Runtime) -> str:
@@ -68,61 +72,118 @@ class Transcriber:
         strategy: Any,
         split_at_pauses: bool = False,
         precision: str = "float32",
+        rater: confidence.Confidence | None = None,
     ) -> None:
         device = next(iter(strategy.extended.worker_devices), "/CPU:0")
         with tf.device(device):
             self.network = build_model(spec, weights, precision=precision)
-        self._spec = spec
-        self.sample_rate = spec.features.audio_sample_rate
-        self.can_stream = can_stream(spec)
-        self._new_utterance = utterance_maker(self.network, spec, decoder, device)
-        self._split_at_pauses = split_at_pauses
+        self.spec, self.decoder, self.rater = spec, decoder, rater or confidence.Confidence(decoder)
+        self.runner = Runner(self.network, spec, device)
+        self.sample_rate, self.can_stream = spec.features.audio_sample_rate, can_stream(spec)
+        self.frame_s = spec.extractor.hop_samples * spec.family.output_stride / self.sample_rate
+        self.shape = ClipShape()
+        if split_at_pauses:
+            self.shape = self.shape._replace(pause_s=min(self.shape.pause_s, SHORT_PAUSE_S))
         self._warn_once = functools.cache(log.warning)
 
     def features(self, samples: np.ndarray) -> np.ndarray:
         """samples [samples], at `sample_rate` -> float32 [frames, size], as `network` takes them."""
-        return self._spec.extractor(reading.from_array(samples))
+        return self.spec.extractor(reading.from_array(samples))
 
     def stream(self, sample_rate: int | None = None) -> "Stream":
         """For audio that arrives in chunks at `sample_rate`, by default the model's own."""
         if not self.can_stream:
             self._warn_once("This model cannot stream, so text comes only at pauses or at the end.")
-        return self._stream("The stream", sample_rate)
+        return Stream(self, _Converter(sample_rate, self.sample_rate))
 
-    def transcribe(self, path: str | Path | BinaryIO | np.ndarray, sample_rate: int | None = None) -> Transcript:
+    def transcribe(self, path: Audio, sample_rate: int | None = None) -> Transcript:
         """A recording of any length: a file's path, an open binary file, or an array as `Stream.feed` takes it.
 
         `sample_rate` is an array's, by default the model's own. A file knows its rate.
         """
-        if isinstance(path, np.ndarray):
-            stream = self._stream("The array", sample_rate)
-            stream.feed(path)
-            return stream.finish()
-        name = _file_name(path)
-        if sample_rate is not None:
-            raise UserError(f"sample_rate is for arrays, and {name} is a file, which gives its own rate. Leave it out.")
-        stream = self._stream(name)
-        blocks = reading.stream_audio(path, self.sample_rate, name)
-        try:
-            for block in console.progress(blocks, f"Transcribing {name}", unit=f"blocks of {reading.BLOCK_S} s"):
-                stream.feed_converted(block)
-        except reading.EndsEarly as error:
-            log.warning("%s Only the %.1f s that could be read are transcribed.", error, stream.duration_s)
-        return stream.finish()
+        recording = _Recording(self, path, sample_rate)
+        utterances = [self.utterance(piece) for piece in self.runner.logits(recording.pieces())]
+        return self.transcript(utterances, recording.duration_s)
 
-    def _stream(self, name: str, sample_rate: int | None = None) -> "Stream":
-        rate = self.sample_rate if sample_rate is None else sample_rate
+    def pieces(self, path: Audio) -> Iterator[Piece]:
+        """The speech of a recording, cut as `transcribe` cuts it."""
+        return _Recording(self, path).pieces()
+
+    def logits(self, path: Audio) -> Iterator[PieceLogits]:
+        """Of each of those pieces. Its frames are `frame_s` apart."""
+        return self.runner.logits(self.pieces(path))
+
+    def utterance(self, piece: PieceLogits) -> Utterance:
+        search, alphabet = self.decoder.start(), self.spec.alphabet
+        search.feed(piece.logits)
+        best = search.best()
+        confidences = self.rater.of_labels(piece.logits, best)
+        characters = timed_characters(best, confidences, alphabet, self.frame_s, piece.start_s, piece.end_s)
+        start_s, end_s = round(piece.start_s, 3), round(piece.end_s, 3)
+        return Utterance(self.decoder.text(best), start_s, end_s, group_into_words(characters, alphabet))
+
+    def transcript(self, utterances: Iterable[Utterance], duration_s: float) -> Transcript:
+        spoken = tuple(each for each in utterances if each.text)
+        words = tuple(word for each in spoken for word in each.words)
+        text = joined((each.text for each in spoken), self.spec.alphabet)
+        return Transcript(text, words, duration_s, spoken, self.rater.calibrated)
+
+
+class _Converter:
+    """A caller's arrays -> mono float32 at the model's rate and scale."""
+
+    def __init__(self, given_rate: int | None, model_rate: int) -> None:
+        rate = model_rate if given_rate is None else given_rate
         if not (isinstance(rate, numbers.Real) and _LOWEST_RATE <= rate <= _HIGHEST_RATE):
             raise UserError(f"sample_rate must be in Hz, from {_LOWEST_RATE} to {_HIGHEST_RATE}, not {rate!r}.")
-        on_long = functools.partial(self._warn_of_long_utterance, name)
-        return Stream(name, rate, self._spec, self._new_utterance, self._split_at_pauses, on_long)
+        self._resampler = soxr.ResampleStream(rate, model_rate, 1) if rate != model_rate else None
 
-    def _warn_of_long_utterance(self, name: str) -> None:
-        if self.can_stream and self._split_at_pauses:
+    def __call__(self, chunk: np.ndarray, last: bool = False) -> np.ndarray:
+        samples = reading.from_array(chunk)
+        return self._resampler.resample_chunk(samples, last) if self._resampler else samples
+
+
+class _Recording:
+    """One pass through a file or an array, with its progress and warnings."""
+
+    def __init__(self, model: Transcriber, audio: Audio, sample_rate: int | None = None) -> None:
+        self._model, self._rate, self._num_samples = model, model.sample_rate, 0
+        self._blocks: Iterable[np.ndarray]
+        if isinstance(audio, np.ndarray):
+            samples = _Converter(sample_rate, self._rate)(audio, last=True)
+            size = reading.BLOCK_S * self._rate
+            self._name, self._blocks = "The array", np.split(samples, range(size, len(samples), size))
+            self._expected_s: float | None = len(samples) / self._rate
             return
-        cut = f", and this model cannot stream, so it is cut at its quietest moments into parts of up to {LONGEST_S} s"
-        notice = f"{name} is long{'' if self.can_stream else cut}."
-        self._warn_once(notice if self._split_at_pauses else f"{notice} {_SPLIT_ADVICE}")
+        self._name = name = _file_name(audio)
+        if sample_rate is not None:
+            raise UserError(f"sample_rate is for arrays, and {name} is a file, which gives its own rate. Leave it out.")
+        self._blocks = reading.stream_audio(audio, self._rate, name)
+        self._expected_s = reading.duration_s(audio) if isinstance(audio, str | os.PathLike) else None
+
+    @property
+    def duration_s(self) -> float:
+        """Of what has been read."""
+        return self._num_samples / self._rate
+
+    def pieces(self) -> Iterator[Piece]:
+        bandwidth = BandwidthMeter(self._rate)
+        for piece in speech_pieces(self._read(), self._rate, self._model.shape):
+            bandwidth.add(piece.samples)
+            yield piece
+        _warn_of_narrow_band(self._name, bandwidth, self._model.spec)
+
+    def _read(self) -> Iterator[np.ndarray]:
+        total = math.ceil(self._expected_s) if self._expected_s else None
+        seconds = console.progress(itertools.count(), f"Transcribing {self._name}", total, "seconds")
+        try:
+            for block in self._blocks:
+                yield block
+                self._num_samples += len(block)
+                while next(seconds) < self.duration_s - 1:
+                    pass
+        except reading.EndsEarly as error:
+            log.warning("%s Only the %.1f s that could be read are transcribed.", error, self.duration_s)
 
 
 def _file_name(file: object) -> str:
@@ -141,95 +202,70 @@ def _file_name(file: object) -> str:
     return str(getattr(file, "name", "The audio file"))
 
 
+def _warn_of_narrow_band(name: str, bandwidth: BandwidthMeter, spec: ModelSpec) -> None:
+    trained_hz = spec.trained_on.bandwidth_hz
+    notice = narrow_band_notice(name, bandwidth.hz, trained_hz or spec.features.audio_sample_rate / 2)
+    if notice and not trained_hz:
+        notice += " (This model has no record of its training audio, so the full band of its rate is assumed.)"
+    if notice:
+        log.warning("%s", notice)
+
+
 class Stream:
-    """Feed it chunks of any size. The final text is that of the same audio as one file.
+    """Feed it chunks of any size. The final text is that of the same audio as one file."""
 
-    The network starts afresh after each pause and never hears it, since it would emit stray letters there.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        rate: int,
-        spec: ModelSpec,
-        new_utterance: Callable[[int], Utterance],
-        split_at_pauses: bool,
-        on_long_utterance: Callable[[], None],
-    ) -> None:
-        self._name, self._spec, self._rate = name, spec, spec.features.audio_sample_rate
-        self._new_utterance, self._on_long_utterance = new_utterance, on_long_utterance
-        self._resampler = soxr.ResampleStream(rate, self._rate, 1) if rate != self._rate else None
-        self._splitter = PauseSplitter(self._rate, short_pauses=split_at_pauses)
-        self._bandwidth = BandwidthMeter(self._rate)
-        self._samples_seen = 0
-        self._utterance = new_utterance(0)
-        self._text = ""  # of the finished utterances
-        self._characters: list[Word] = []  # the same, with times
+    def __init__(self, model: Transcriber, convert: _Converter) -> None:
+        self._model, self._convert = model, convert
+        self._splitter, self._bandwidth = Splitter(model.sample_rate, model.shape), BandwidthMeter(model.sample_rate)
+        self._utterances: list[Utterance] = []  # of the settled pieces
+        self._previews: dict[tuple[int, int], Utterance] = {}  # of later ones, by their start and end
+        self._growing: tuple[GrowingPiece, Search] | None = None
         self._result: Transcript | None = None
 
     @property
     def duration_s(self) -> float:
-        return self._samples_seen / self._rate
+        return self._splitter.num_samples / self._model.sample_rate
 
     def feed(self, chunk: np.ndarray) -> None:
         """`chunk` is [samples] or [samples, channels], of int16 or of floats from -1 to 1."""
         if self._result is not None:
             raise UserError("This stream has finished. Start another with stream().")
-        samples = reading.from_array(chunk)
-        self.feed_converted(self._resampler.resample_chunk(samples) if self._resampler else samples)
-
-    def feed_converted(self, samples: np.ndarray) -> None:
-        """Mono float32 at the model's rate and scale, as `reading` gives it."""
-        block_size = reading.BLOCK_S * self._rate
-        for start in range(0, len(samples), block_size):
-            self._recognize(self._splitter.feed(samples[start : start + block_size]))
-        self._samples_seen += len(samples)
-        if self._splitter.in_pause:
-            self._next_utterance(self._utterance.end)
+        self._settle(self._splitter.feed(self._convert(chunk)))
 
     def partial(self) -> str:
         """The text so far. If the model can stream, it trails speech by the network's context, 0.2 s by default."""
-        latest = self._utterance.text()
-        return self._text + separator(self._text, latest, self._spec.alphabet) + latest
+        if self._result is not None:
+            return self._result.text
+        pieces, latest = self._splitter.rest(), ""
+        if pieces and not self._splitter.in_pause:
+            latest = self._growing_text(pieces.pop())
+        previews = self._recognized(pieces)
+        self._previews = {(piece.start, piece.end): each for piece, each in zip(pieces, previews, strict=True)}
+        return joined([*(each.text for each in self._utterances + previews), latest], self._model.spec.alphabet)
 
     def finish(self) -> Transcript:
         if self._result is None:
-            if self._resampler:
-                self.feed_converted(self._resampler.resample_chunk(np.zeros(0, np.float32), last=True))
-            self._recognize(self._splitter.finish())
-            self._next_utterance(self._samples_seen)
-            self._warn_of_narrow_band()
-            words = group_into_words(self._characters, self._spec.alphabet)
-            self._result = Transcript(self._text, words, self.duration_s)
+            last = self._splitter.feed(self._convert(np.zeros(0, np.float32), last=True))
+            self._settle(last + self._splitter.rest())
+            _warn_of_narrow_band("The stream", self._bandwidth, self._model.spec)
+            self._result = self._model.transcript(self._utterances, self.duration_s)
         return self._result
 
-    def _recognize(self, pieces: list[Piece]) -> None:
+    def _settle(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            if piece.start != self._utterance.end:
-                self._next_utterance(piece.start)
             self._bandwidth.add(piece.samples)
-            self._utterance.feed(piece.samples)
-            if self._utterance.end - self._utterance.start > LONGEST_S * self._rate:
-                self._on_long_utterance()
-            while (rest := self._utterance.overflow()) is not None:
-                self._next_utterance(self._utterance.end)
-                self._utterance.feed(rest)
+        self._utterances += self._recognized(pieces)
 
-    def _next_utterance(self, start: int) -> None:
-        """Finish the current utterance, and begin one at sample `start`."""
-        if start == self._utterance.start:
-            return
-        characters, text = self._utterance.finish(), self._utterance.text()
-        if text:
-            space = separator(self._text, text, self._spec.alphabet)
-            self._text = unicodedata.normalize("NFC", self._text + space + text)
-            self._characters += [Word(space, 0, 0), *characters] if space else characters
-        self._utterance = self._new_utterance(start)
+    def _recognized(self, pieces: list[Piece]) -> list[Utterance]:
+        new = self._model.runner.logits(piece for piece in pieces if (piece.start, piece.end) not in self._previews)
+        return [self._previews.get((piece.start, piece.end)) or self._model.utterance(next(new)) for piece in pieces]
 
-    def _warn_of_narrow_band(self) -> None:
-        trained_hz = self._spec.trained_on.bandwidth_hz
-        notice = narrow_band_notice(self._name, self._bandwidth.hz, trained_hz or self._rate / 2)
-        if notice and not trained_hz:
-            notice += " (This model has no record of its training audio, so the full band of its rate is assumed.)"
-        if notice:
-            log.warning("%s", notice)
+    def _growing_text(self, piece: Piece) -> str:
+        if not self._model.can_stream:
+            return ""
+        if self._growing is None or self._growing[0].start != piece.start:
+            self._growing = GrowingPiece(self._model.runner, piece.start), self._model.decoder.start()
+        growing, search = self._growing
+        if len(logits := growing.new_logits(piece.samples)):
+            search.feed(logits)
+        return self._model.decoder.text(search.best())

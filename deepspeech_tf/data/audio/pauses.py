@@ -1,140 +1,165 @@
-"""Cut audio into utterances at its pauses, as it arrives. How it is chunked changes nothing."""
+"""Cut a recording at its pauses, as it arrives, into pieces that resemble a model's training clips."""
 
 import itertools
-from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-PAUSE_S = 0.8
+from deepspeech_tf.data.audio import voice
+from deepspeech_tf.data.audio.voice import FRAME_S, frames_in
+
 SHORT_PAUSE_S = 0.4  # with --split_at_pauses
-LONGEST_S = 60  # of what a model that cannot stream reads at once
+LONGEST_S = 30  # of the speech in a piece, even if it has no pause
 
-_FRAME_S = 0.02
-# Kept before and after speech, for soft consonants. More upsets a model that was trained on tightly cut clips.
-_LEAD_FRAMES, _TAIL_FRAMES = 3, 5
-_SHORTEST_SOUND_FRAMES = 5  # anything shorter between two pauses is a click, not a word
-_SILENCE_DBFS = -90  # the lowest level, so that digital silence and dither are alike
-_PEAK_DECAY_DB = 0.02  # for each frame, so that one bang does not silence what follows for long
+_LONGEST_PAUSE_S = 2.0  # that a piece may hold, within it or at one end
+_STEP_S = 10  # pieces are settled at multiples of this, so how the audio is chunked changes nothing
+_QUIETEST_S = 0.2
+_NEARLY_ALL = 0.98
 
-_BACKGROUND_RANGE_DB = 10  # background is steady, while speech, however faint, rises and falls by more
-_BACKGROUND_BELOW_PEAK_DB = 20
-_BACKGROUND_DBFS = -40  # before any speech there is no peak to compare with
-_FAINT_BELOW_PEAK_DB = 30
+Span = tuple[int, int]  # a first frame, and the frame after the last
+
+
+class ClipShape(NamedTuple):
+    """How speech and silence lie in a model's training clips. The defaults serve a model that has no record of it."""
+
+    longest_s: float = 20.0  # nearly all clips are shorter
+    pause_s: float = 0.7  # nearly all have only shorter pauses between their words
+    edge_s: float = 0.8  # nearly all have less silence at each end
+    lead_s: float = 0.04  # the usual silence before the speech
+    tail_s: float = 0.08  # and after it
+
+    @classmethod
+    def of(cls, stored: np.ndarray) -> "ClipShape":
+        """From an array of the fields, which is empty if they are unknown."""
+        return cls(*stored.tolist())
+
+    @classmethod
+    def measure(cls, clips: Iterable[np.ndarray], rate: int) -> "ClipShape":
+        rows = []
+        for samples in clips:
+            power = voice.band_power(samples, rate)
+            if runs := voice.speech_runs(power):
+                rows.append((len(power), max(_gaps(runs), default=0), runs[0][0], len(power) - runs[-1][1]))
+        if not rows:
+            return cls()
+        lengths, *silences = np.transpose(rows) * FRAME_S
+        pauses, leads, tails = np.minimum(silences, _LONGEST_PAUSE_S - FRAME_S)
+        length, pause, edge = np.quantile([lengths, pauses, np.maximum(leads, tails)], _NEARLY_ALL, axis=1)
+        return cls.of(np.array([min(length, LONGEST_S), pause + FRAME_S, edge, np.median(leads), np.median(tails)]))
 
 
 class Piece(NamedTuple):
-    """Audio of one utterance. A piece that does not start where the last one ended starts a new utterance."""
+    """Speech with its margins of silence, from sample `start` of the recording to sample `end`."""
 
     start: int
+    end: int
     samples: np.ndarray
 
 
-class _Frame(NamedTuple):
-    start: int
-    samples: np.ndarray
-    level_db: float
+def speech_pieces(blocks: Iterable[np.ndarray], rate: int, shape: ClipShape) -> Iterator[Piece]:
+    """The speech of a recording of any length, in order. Pieces never overlap."""
+    splitter = Splitter(rate, shape)
+    for block in blocks:
+        yield from splitter.feed(block)
+    yield from splitter.rest()
 
 
-class PauseSplitter:
-    """Leaves out pauses: `PAUSE_S` or more of quiet, steady background.
+class Splitter:
+    """Holds only the audio that is not yet settled, and a little before it."""
 
-    With `short_pauses`, `SHORT_PAUSE_S` is enough, and faint sound counts even if it is not steady.
-    """
-
-    def __init__(self, rate: int, short_pauses: bool = False) -> None:
-        self.in_pause = True  # also before the first sound
-        self._frame_size = round(_FRAME_S * rate)
-        self._short_pauses = short_pauses
-        self._pause_frames = round((SHORT_PAUSE_S if short_pauses else PAUSE_S) / _FRAME_S)
-        self._rest = np.zeros(0, np.float32)  # less than a frame
-        self._position = 0  # of its first sample
-        self._peak_db = self._background_limit_db = -np.inf
-        self._background_db: deque[float] = deque(maxlen=self._pause_frames)  # the latest run of steady levels
-        self._faint_frames = 0  # in a row, up to now
-        self._held: list[_Frame] = []  # may yet turn out to be part of a pause
-        self._pause_end: deque[_Frame] = deque(maxlen=_LEAD_FRAMES)
+    def __init__(self, rate: int, shape: ClipShape) -> None:
+        self.num_samples = 0  # fed so far
+        self.in_pause = True  # at the latest call of `rest`
+        self._rate, self._shape, self._hop = rate, shape, voice.hop_samples(rate)
+        self._chunks = [np.zeros(0, np.float32)]
+        self._power = voice.band_power(self._chunks[0], rate)  # of the chunks, as far as it was needed
+        self._dropped = 0  # frames of the recording before the chunks
+        self._settled = 0  # frames of the chunks that are kept only as context
 
     def feed(self, samples: np.ndarray) -> list[Piece]:
-        """The audio that is now known to lie outside a pause."""
-        samples = np.concatenate([self._rest, samples])
-        whole = len(samples) - len(samples) % self._frame_size
-        frames, self._rest = samples[:whole].reshape(-1, self._frame_size), samples[whole:]
-        levels_db = np.maximum(10 * np.log10(frames.var(axis=1) + 1e-20), _SILENCE_DBFS)
-        kept = []
-        for frame, level_db in zip(frames, levels_db.tolist(), strict=True):
-            self._held.append(_Frame(self._position, frame, level_db))
-            self._position += self._frame_size
-            kept += self._release(self._count_quiet_frames(level_db))
-        return _joined(kept)
+        """The pieces that no later audio can change."""
+        step, pieces = _STEP_S * self._rate, []
+        for chunk in np.split(samples, range(step - self.num_samples % step, len(samples), step)):
+            self._chunks.append(chunk.copy())
+            self.num_samples += len(chunk)
+            if len(chunk) and self.num_samples % step == 0:
+                pieces += self._settle()
+        return pieces
 
-    def finish(self) -> list[Piece]:
-        if self._pause_end:
-            return []
-        return _joined([*self._held, _Frame(self._position, self._rest, -np.inf)])
+    def rest(self) -> list[Piece]:
+        """The other pieces, if the recording ended here. Feeding may go on afterwards."""
+        return [self._piece(span) for span in self._spans()]
 
-    def _count_quiet_frames(self, level_db: float) -> int:
-        """Take in the next frame's level. Returns how many of the latest frames could belong to one pause."""
-        self._peak_db = max(level_db, self._peak_db - _PEAK_DECAY_DB)
-        self._faint_frames = self._faint_frames + 1 if level_db < self._peak_db - _FAINT_BELOW_PEAK_DB else 0
-        if self.in_pause or self._peak_db < _BACKGROUND_DBFS:
-            self._background_limit_db = max(self._background_limit_db, _BACKGROUND_DBFS)
-        else:
-            self._background_limit_db = self._peak_db - _BACKGROUND_BELOW_PEAK_DB
-        background = self._background_db
-        background.append(level_db)
-        if level_db > self._background_limit_db:
-            background.clear()
-        while background and max(background) - min(background) > _BACKGROUND_RANGE_DB:
-            background.popleft()
-        return max(len(background), self._faint_frames if self._short_pauses else 0)
+    def _settle(self) -> list[Piece]:
+        spans = self._spans()
+        horizon = len(self._power) - frames_in(_LONGEST_PAUSE_S + voice.CONTEXT_S)
+        pieces = [self._piece(span) for span in spans if span[1] <= horizon]
+        settled = min([horizon, *(start for start, end in spans if end > horizon)])
+        drop = max(0, settled - frames_in(voice.CONTEXT_S))
+        self._chunks, self._power = [self._chunks[0][drop * self._hop :]], self._power[drop:]
+        self._dropped, self._settled = self._dropped + drop, settled - drop
+        return pieces
 
-    def _release(self, quiet_frames: int) -> list[_Frame]:
-        """Remove from the held frames those that no pause can cover any more, and return them."""
-        if quiet_frames >= self._pause_frames:
-            self.in_pause = True
-            self._pause_end += self._held
-            self._held = []
-            return []
-        if self.in_pause:
-            if self._count_sound_frames(quiet_frames) < _SHORTEST_SOUND_FRAMES:
-                return []
-            self._end_pause()
-        # The tail is counted from where the sound grew faint, or else from where the quiet began.
-        tail = max(0, _TAIL_FRAMES - max(0, self._faint_frames - quiet_frames))
-        count = max(0, len(self._held) - max(0, quiet_frames - tail))
-        released, self._held = self._held[:count], self._held[count:]
-        return released
+    def _spans(self) -> list[Span]:
+        self._chunks = [np.concatenate(self._chunks)]
+        new_power = voice.band_power(self._chunks[0][len(self._power) * self._hop :], self._rate)
+        self._power = np.concatenate([self._power, new_power])
+        runs = [(max(start, self._settled), end) for start, end in voice.speech_runs(self._power)]
+        runs = [part for start, end in runs if start < end for part in _within_limit(start, end, self._power)]
+        speech = list(_grouped(runs, self._shape))
+        self.in_pause = not speech or len(self._power) - speech[-1][1] >= frames_in(self._shape.pause_s)
+        spans = _with_margins(speech, self._shape, self._settled, len(self._power))
+        # Silence at an end of the recording stays if training clips have as much, so that a clip is read whole.
+        edge = frames_in(self._shape.edge_s)
+        if speech and not self._settled and speech[0][0] <= edge:
+            spans[0] = (0, spans[0][1])
+        if speech and len(self._power) - speech[-1][1] <= edge:
+            spans[-1] = (spans[-1][0], len(self._power))
+        return spans
 
-    def _count_sound_frames(self, quiet_frames: int) -> int:
-        """How many held frames stand out from the background, apart from the latest `quiet_frames`."""
-        floor_db = min(frame.level_db for frame in [*self._pause_end, *self._held])
-        threshold_db = min(floor_db + _BACKGROUND_RANGE_DB, self._background_limit_db)
-        return sum(frame.level_db > threshold_db for frame in self._held[: max(0, len(self._held) - quiet_frames)])
-
-    def _end_pause(self) -> None:
-        """Put the last of the pause back before the sound, unless the sound starts softly by itself."""
-        soft = itertools.takewhile(lambda frame: frame.level_db < self._background_limit_db, self._held)
-        self._held = list(self._pause_end)[len(list(soft)) :] + self._held
-        self._pause_end.clear()
-        self.in_pause = False
+    def _piece(self, span: Span) -> Piece:
+        start, end = span
+        samples = self._chunks[0][start * self._hop : end * self._hop if end < len(self._power) else None]
+        first = (self._dropped + start) * self._hop
+        return Piece(first, first + len(samples), samples.copy())
 
 
-def quietest_cut(samples: np.ndarray, rate: int) -> int:
-    """Where to end a part of at most `LONGEST_S`: amid the quietest `SHORT_PAUSE_S` of its second half."""
-    frame_size, window = round(_FRAME_S * rate), round(SHORT_PAUSE_S / _FRAME_S)
-    last = LONGEST_S * rate // frame_size
-    first = last // 2
-    power = samples[first * frame_size : last * frame_size].reshape(-1, frame_size).var(axis=1)
-    quietest = int(np.convolve(power, np.ones(window), "valid").argmin())
-    return (first + quietest + window // 2) * frame_size
+def _gaps(runs: list[Span]) -> list[int]:
+    return [start - end for (_, end), (start, _) in itertools.pairwise(runs)]
 
 
-def _joined(frames: list[_Frame]) -> list[Piece]:
-    runs: list[list[_Frame]] = []
-    for frame in frames:
-        if runs and runs[-1][-1].start + len(runs[-1][-1].samples) == frame.start:
-            runs[-1].append(frame)
-        else:
-            runs.append([frame])
-    return [Piece(run[0].start, np.concatenate([frame.samples for frame in run])) for run in runs]
+def _within_limit(start: int, end: int, power: np.ndarray) -> Iterator[Span]:
+    """A run that is too long is cut amid the quietest moment of the second half of each part."""
+    longest, window = frames_in(LONGEST_S), frames_in(_QUIETEST_S)
+    while end - start > longest:
+        half = start + longest // 2
+        loudness = np.convolve(power[half : start + longest].sum(axis=1), np.ones(window), "valid")
+        cut = half + int(loudness.argmin()) + window // 2
+        yield start, cut
+        start = cut
+    yield start, end
+
+
+def _grouped(runs: list[Span], shape: ClipShape) -> Iterator[Span]:
+    """Runs stay together up to a pause that training clips lack. A group that grows too long ends at its widest gap."""
+    gaps, first = _gaps(runs), 0
+    while first < len(runs):
+        last = first
+        while last < len(gaps) and gaps[last] < frames_in(shape.pause_s):
+            if runs[last + 1][1] - runs[first][0] > frames_in(shape.longest_s):
+                last = max(range(first, last + 1), key=lambda index: (gaps[index], index))
+                break
+            last += 1
+        yield runs[first][0], runs[last][1]
+        first = last + 1
+
+
+def _with_margins(speech: list[Span], shape: ClipShape, lowest: int, highest: int) -> list[Span]:
+    """Neighbours share a gap that is too short for both their margins."""
+    lead, tail = frames_in(shape.lead_s), frames_in(shape.tail_s)
+    borders = [end + gap * tail // max(1, lead + tail) for (_, end), gap in zip(speech, _gaps(speech), strict=False)]
+    return [
+        (max(start - lead, low), min(end + tail, high))
+        for (start, end), low, high in zip(speech, [lowest, *borders], [*borders, highest], strict=False)
+    ]

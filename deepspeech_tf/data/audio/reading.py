@@ -88,6 +88,18 @@ def stream_audio(source: Source, rate: int, name: str | None = None) -> Iterator
         yield from _resampled(_whole(file, name, []), rate)
 
 
+def duration_s(path: str | os.PathLike[str]) -> float | None:
+    """As the headers give it or FFmpeg guesses it. Else None, as for a pipe, which can be read only once."""
+    if not os.path.isfile(path):
+        return None
+    microseconds = 0
+    with contextlib.suppress(AudioError), _opened(os.fspath(path), "") as file:
+        for part in containers.find_parts(file):
+            with contextlib.closing(decoding.Recording(file, part)) as recording:
+                microseconds += max(0, recording.container.duration or 0)
+    return microseconds / av.time_base or None
+
+
 def read_audio(source: Source, rate: int, name: str | None = None) -> Clip:
     """A whole clip. `name` is for messages."""
     name = name or _name_of(source)
