@@ -69,10 +69,9 @@ def _formatted(result: "Transcript", output_format: str, audio: str, target: Pat
             for each in result.utterances
         ]
         return formats.annotation_text(output_format, segments, audio, target, result.duration_s, draft=True)
-    subtitles = transcript.to_srt(result) if output_format == "srt" else transcript.to_vtt(result)
-    return formats.as_draft(
-        subtitles, output_format, [(cue.start_s, cue.text) for cue in transcript.cues(result)], audio
-    )
+    cues = list(transcript.cues(result))
+    subtitles = transcript.subtitles(cues, output_format)
+    return formats.as_draft(subtitles, output_format, [(cue.start_s, cue.text) for cue in cues], audio)
 
 
 def _transcribe(invocation: Invocation) -> None:

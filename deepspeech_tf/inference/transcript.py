@@ -164,12 +164,10 @@ def _span(cue: Word, decimal_mark: str) -> str:
     )
 
 
-def to_srt(transcript: Transcript) -> str:
-    """SRT has no escapes, so a word joiner keeps players from reading a < as the start of a tag."""
-    lines = ((cue, cue.text.replace("<", "<\u2060")) for cue in cues(transcript))
-    return "".join(f"{number}\n{_span(cue, ',')}\n{line}\n\n" for number, (cue, line) in enumerate(lines, 1))
-
-
-def to_vtt(transcript: Transcript) -> str:
-    blocks = (f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in cues(transcript))
-    return "WEBVTT\n\n" + "".join(blocks)
+def subtitles(lines: Iterable[Word], output_format: str) -> str:
+    """As "srt" or "vtt". SRT has no escapes, so a word joiner keeps players from reading a < as the start of a tag."""
+    if output_format == "vtt":
+        blocks = (f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in lines)
+        return "WEBVTT\n\n" + "".join(blocks)
+    escaped = ((cue, cue.text.replace("<", "<\u2060")) for cue in lines)
+    return "".join(f"{number}\n{_span(cue, ',')}\n{text}\n\n" for number, (cue, text) in enumerate(escaped, 1))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deepspeech_tf.data.audio import voice
-from deepspeech_tf.data.audio.voice import FRAME_S, frames_in
+from deepspeech_tf.data.audio.voice import FRAME_S, Span, frames_in
 
 SHORT_PAUSE_S = 0.4  # with --split_at_pauses
 LONGEST_S = 30  # of the speech in a piece, even if it has no pause
@@ -17,8 +17,6 @@ _STEP_S = 10  # pieces are settled at multiples of this, so how the audio is chu
 _QUIETEST_S = 0.2
 _NEARLY_ALL = 0.98
 
-Span = tuple[int, int]  # a first frame, and the frame after the last
-
 
 class ClipShape(NamedTuple):
     """How speech and silence lie in a model's training clips. The defaults serve a model that has no record of it."""
@@ -26,8 +24,8 @@ class ClipShape(NamedTuple):
     longest_s: float = 20.0  # nearly all clips are shorter
     pause_s: float = 0.7  # nearly all have only shorter pauses between their words
     edge_s: float = 0.8  # nearly all have less silence at each end
-    lead_s: float = 0.04  # the usual silence before the speech
-    tail_s: float = 0.08  # and after it
+    lead_s: float = 0.1  # the usual time before the loud part of the speech
+    tail_s: float = 0.2  # and after it
 
     @classmethod
     def of(cls, stored: np.ndarray) -> "ClipShape":
@@ -40,7 +38,8 @@ class ClipShape(NamedTuple):
         for samples in clips:
             power = voice.band_power(samples, rate)
             if runs := voice.speech_runs(power):
-                rows.append((len(power), max(_gaps(runs), default=0), runs[0][0], len(power) - runs[-1][1]))
+                start, end = voice.loud_part(power, runs[0][0], runs[-1][1])
+                rows.append((len(power), max(_gaps(runs), default=0), start, len(power) - end))
         if not rows:
             return cls()
         lengths, *silences = np.transpose(rows) * FRAME_S
@@ -109,7 +108,7 @@ class Splitter:
         runs = [part for start, end in runs if start < end for part in _within_limit(start, end, self._power)]
         speech = list(_grouped(runs, self._shape))
         self.in_pause = not speech or len(self._power) - speech[-1][1] >= frames_in(self._shape.pause_s)
-        spans = _with_margins(speech, self._shape, self._settled, len(self._power))
+        spans = _with_margins(speech, self._power, self._shape, self._settled)
         # Silence at an end of the recording stays if training clips have as much, so that a clip is read whole.
         edge = frames_in(self._shape.edge_s)
         if speech and not self._settled and speech[0][0] <= edge:
@@ -155,11 +154,14 @@ def _grouped(runs: list[Span], shape: ClipShape) -> Iterator[Span]:
         first = last + 1
 
 
-def _with_margins(speech: list[Span], shape: ClipShape, lowest: int, highest: int) -> list[Span]:
-    """Neighbours share a gap that is too short for both their margins."""
-    lead, tail = frames_in(shape.lead_s), frames_in(shape.tail_s)
-    borders = [end + gap * tail // max(1, lead + tail) for (_, end), gap in zip(speech, _gaps(speech), strict=False)]
-    return [
-        (max(start - lead, low), min(end + tail, high))
-        for (start, end), low, high in zip(speech, [lowest, *borders], [*borders, highest], strict=False)
-    ]
+def _with_margins(speech: list[Span], power: np.ndarray, shape: ClipShape, lowest: int) -> list[Span]:
+    """Neighbours meet midway if the gap between them is too short for both their margins."""
+    spans: list[Span] = []
+    for index, (start, end) in enumerate(speech):
+        loud_start, loud_end = voice.loud_part(power, start, end)
+        first = max(lowest, min(start, loud_start - frames_in(shape.lead_s)))
+        if spans and first < spans[-1][1]:
+            first = min(start, max(speech[index - 1][1], (first + spans[-1][1]) // 2))
+            spans[-1] = (spans[-1][0], first)
+        spans.append((first, min(len(power), max(end, loud_end + frames_in(shape.tail_s)))))
+    return spans

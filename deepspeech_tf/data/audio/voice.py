@@ -1,19 +1,27 @@
 """Where audio holds speech: sound that rises from its background and falls again, whatever the level of either."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 FRAME_S = 0.02
-CONTEXT_S = 1.2  # on each side of a frame, which decides whether it is speech
+CONTEXT_S = 2.0  # on each side of a frame, which decides whether it is speech
 
 _BAND_EDGES_HZ = (100, 400, 800, 1400, 2400, 4000, 6500)
 _SILENCE = 1e-10  # the least power of a band, so that digital silence and dither are alike
 _SMOOTHING_S = 0.1  # a whole number of periods of both 50 and 60 Hz
 _STEADY_S = 0.8  # what keeps its level for this long is background
-_EDGE_DB, _PEAK_DB = 4.5, 8  # above the background, in some band: all through a sound, and at its peak
+_RISE_DB = 4.5  # above the background, which steady noise seldom reaches by chance
+_CONTRAST_DB = 6.5  # between the rises of two bands. Noise that swells and fades lifts them all alike
 _ECHO_DB, _ECHO_S = 40, 0.3  # what is so much fainter than a sound so near is its echo
+_NEAR_S = 0.7  # a sound counts only if a voice is so near
+_CLEAR_DB, _HIDDEN_S_PER_DB = 28, 0.012  # where speech rises by less, noise hides the faint ends of its words
 _SHORTEST_S = 0.16  # a click is shorter, even once smoothed
 _SHORTEST_GAP_S = 0.08  # a shorter one may be a consonant's closure
+_LOUD_DB = 20  # below the peak
+
+Span = tuple[int, int]  # a first frame, and the frame after the last
 
 
 def frames_in(seconds: float) -> int:
@@ -37,22 +45,40 @@ def band_power(samples: np.ndarray, rate: int) -> np.ndarray:
     return np.add.reduceat(power, edges[:-1], axis=1).astype(np.float64)
 
 
-def speech_runs(power: np.ndarray) -> list[tuple[int, int]]:
-    """`band_power` -> the first frame of each run of speech, and the frame after its last."""
+def speech_runs(power: np.ndarray) -> list[Span]:
+    """`band_power` -> the runs of speech, in order."""
     from scipy import ndimage
 
-    if not len(power):
-        return []
-    smoothed = ndimage.uniform_filter1d(power, frames_in(_SMOOTHING_S), axis=0)
-    level_db = 10 * np.log10(smoothed + _SILENCE)
+    def highest_within(seconds: float, values: np.ndarray) -> np.ndarray:
+        return ndimage.maximum_filter1d(values, 2 * frames_in(seconds) + 1)
+
+    level_db = 10 * np.log10(ndimage.uniform_filter1d(power + _SILENCE, frames_in(_SMOOTHING_S), axis=0))
     # An opening levels every peak that is narrower than its window, and follows steps and slopes exactly.
-    background_db = ndimage.grey_opening(level_db, (frames_in(_STEADY_S) + 1, 1))
-    rise_db, loudest_db = (level_db - background_db).max(axis=1), level_db.max(axis=1)
-    is_echo = loudest_db < ndimage.maximum_filter1d(loudest_db, 2 * frames_in(_ECHO_S) + 1) - _ECHO_DB
-    changes = np.flatnonzero(np.diff((rise_db > _EDGE_DB) & ~is_echo, prepend=False, append=False))
-    runs: list[tuple[int, int]] = []
-    for start, end in changes.reshape(-1, 2).tolist():
+    rises_db = level_db - ndimage.grey_opening(level_db, (frames_in(_STEADY_S) + 1, 1))
+    rise_db, loudest_db = rises_db.max(axis=1), level_db.max(axis=1)
+    is_voice = ((rises_db > _RISE_DB).sum(axis=1) > 1) & (np.ptp(rises_db, axis=1) > _CONTRAST_DB)
+    is_echo = loudest_db < highest_within(_ECHO_S, loudest_db) - _ECHO_DB
+    is_speech = (rise_db > _RISE_DB) & ~is_echo & highest_within(_NEAR_S, is_voice)
+    hidden_s = np.maximum(0, _CLEAR_DB - highest_within(_NEAR_S, rise_db)) * _HIDDEN_S_PER_DB
+    runs = _merged(np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2).tolist())
+    return _merged(
+        (max(0, start - frames_in(hidden_s[start])), min(len(power), end + frames_in(hidden_s[end - 1])))
+        for start, end in runs
+        if end - start >= frames_in(_SHORTEST_S)
+    )
+
+
+def loud_part(power: np.ndarray, start: int, end: int) -> Span:
+    """Without the breaths, taps and faint sounds at its ends, which noise may or may not hide."""
+    total = power[start:end].sum(axis=1)
+    loud = np.flatnonzero(total >= total.max() * 10 ** (-_LOUD_DB / 10))
+    return start + int(loud[0]), start + int(loud[-1]) + 1
+
+
+def _merged(spans: Iterable[Sequence[int]]) -> list[Span]:
+    runs: list[Span] = []
+    for start, end in spans:
         if runs and start - runs[-1][1] < frames_in(_SHORTEST_GAP_S):
             start = runs.pop()[0]
         runs.append((start, end))
-    return [(a, b) for a, b in runs if b - a >= frames_in(_SHORTEST_S) and rise_db[a:b].max() > _PEAK_DB]
+    return runs

@@ -11,12 +11,13 @@ from deepspeech_tf.data.manifests.corpus import ClipSet
 
 _CLIPS = 60
 _RATE = 16000
+_TRIMMED_S = 0.14  # what --trim_silence leaves beyond the loud part of the speech
 
 
 def measure_shape(clips: ClipSet, trim_silence: bool = False) -> ClipShape:
     """From a few clips of every length. With `trim_silence`, the network hears hardly any of their ends' silence."""
     shape = ClipShape.measure(_some_of(clips), _RATE)
-    return shape._replace(edge_s=0.0, lead_s=0.0, tail_s=0.0) if trim_silence else shape
+    return shape._replace(edge_s=_TRIMMED_S, lead_s=_TRIMMED_S, tail_s=_TRIMMED_S) if trim_silence else shape
 
 
 def _some_of(clips: ClipSet) -> Iterator[np.ndarray]:

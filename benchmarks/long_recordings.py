@@ -1,0 +1,85 @@
+"""Join a set's clips into one recording, with pauses and noise, and compare `transcribe` on it with its clips.
+
+The clips are cut from that same recording, noise included, and are read whole, in batches, as `evaluate` reads them.
+Times are CPU seconds from the audio file to the text, after a warm-up. Loading the model is left out of both.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from rapidfuzz.distance import Levenshtein
+
+import runs
+from deepspeech_tf import api
+from deepspeech_tf.data.audio.pauses import ClipShape, Piece
+from deepspeech_tf.data.audio.reading import read_audio
+from deepspeech_tf.data.manifests.csv import read_csv
+
+Spans = list[tuple[int, int]]
+
+
+def join(clips: list[np.ndarray], rate: int, pauses_s: list[float], snr_db: float) -> tuple[np.ndarray, Spans]:
+    """Half of the noise is hiss, and half is 50 Hz hum with its harmonics."""
+    random, parts, spans, position = np.random.default_rng(0), [], [], 0
+    for clip in clips:
+        pause = np.zeros(round(random.uniform(*pauses_s) * rate))
+        parts += [pause, clip]
+        position += len(pause) + len(clip)
+        spans.append((position - len(clip), position))
+    recording = np.concatenate(parts)
+    phase = 2 * np.pi * 50 / rate * np.arange(len(recording))
+    hum = sum(np.sin(number * phase) / number for number in range(1, 10))
+    noise = (hum / np.std(hum) + random.normal(size=len(recording))) / np.sqrt(2)
+    level = np.median([np.std(clip) for clip in clips]) * 10 ** (-snr_db / 20)
+    return (recording + level * noise).astype(np.float32), spans
+
+
+def error_rates(reference: str, result: str) -> str:
+    cer = Levenshtein.distance(reference, result) / len(reference)
+    wer = Levenshtein.distance(reference.split(), result.split()) / len(reference.split())
+    return f"{cer:.2%} | {wer:.2%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", type=Path, help="a folder with train.csv, dev.csv and test.csv")
+    parser.add_argument("run")
+    parser.add_argument("--split", default="dev", choices=("dev", "test"))
+    parser.add_argument("--clips", type=int, help="use only so many, evenly spread")
+    parser.add_argument("--pauses", type=float, nargs=2, default=[0.3, 2.0], help="the shortest and longest, in s")
+    parser.add_argument("--snr", type=float, default=30, help="speech over noise, in dB")
+    args = parser.parse_args()
+
+    model = api.load_model(args.run, greedy=True)
+    rate, samples = model.sample_rate, read_csv(str(args.corpus / f"{args.split}.csv"))
+    samples = [samples[index] for index in np.linspace(0, len(samples) - 1, args.clips or len(samples), dtype=int)]
+    if model.spec.trained_on.known and not len(model.spec.trained_on.clip_shape):
+        print("The checkpoint does not describe its clips, so they are measured in train.csv.")
+        training = read_csv(str(args.corpus / "train.csv"))
+        model.shape = ClipShape.measure((each.read(rate).samples for each in training[:: len(training) // 60]), rate)
+    recording, spans = join([each.read(rate).samples for each in samples], rate, args.pauses, args.snr)
+    model.transcribe(recording[: spans[0][1]])
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (start, end) in [("long", (0, len(recording))), *enumerate(spans)]:
+            soundfile.write(f"{folder}/{name}.wav", recording[start:end], rate, "FLOAT")
+        started = time.process_time()
+        whole = model.transcribe(f"{folder}/long.wav")
+        between = time.process_time()
+        clips = (Piece(*span, read_audio(f"{folder}/{name}.wav", rate).samples) for name, span in enumerate(spans))
+        texts = [model.decoder.decode(each.logits) for each in model.runner.logits(clips)]
+        whole_s, clips_s = between - started, time.process_time() - between
+
+    reference = " ".join(each.transcript for each in samples)
+    print(f"{runs.describe_cpu()}; {whole.duration_s:.0f} s; {model.shape}\n")
+    print("| read as | pieces | CER | WER | CPU s |\n|---|---:|---:|---:|---:|")
+    print(f"| clips | {len(spans)} | {error_rates(reference, ' '.join(filter(None, texts)))} | {clips_s:.2f} |")
+    print(f"| one recording | {len(whole.utterances)} | {error_rates(reference, whole.text)} | {whole_s:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
