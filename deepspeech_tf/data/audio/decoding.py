@@ -19,6 +19,7 @@ TOLERATED_LOSS_S = 0.1  # too little to hold a word
 _MIN_RATE, _MAX_RATE = 1000, 768_000
 _MOST_VALUES_IN_A_BLOCK = 1 << 20
 _UNSCALED_FLOAT = 100.0  # no mix of clips is this loud, and all but silence is if its scale is 32768
+_BURST = 4.0  # far beyond what a lossy codec overshoots
 _OPPOSED = -0.5  # the correlation below which two channels cancel
 _MP3_PADDING_FRAMES = 4  # at most, which a header counts and a decoder trims
 _OPTIONS = {
@@ -190,10 +191,19 @@ def blocks_of(frames: Iterable[av.AudioFrame], opus_rate: int = 0, start_s: floa
         values = _values(frame)
         if opus_rate:
             step = rate // opus_rate
-            values, rate = values[:, -position % step :: step], opus_rate
+            values, rate = _without_bursts(values[:, -position % step :: step], opus_rate), opus_rate
             position += frame.samples
         if values.size:
             yield Block(mix(_as_floats(values)), rate, channels)
+
+
+def _without_bursts(values: np.ndarray, rate: int) -> np.ndarray:
+    """FFmpeg's Opus decoder can overshoot ten thousand times for a few packets of a sound file. Those are muted."""
+    if not values.size or np.abs(values).max() < _BURST:
+        return values
+    is_burst = np.convolve(np.abs(values).max(axis=0) >= _BURST, np.ones(rate // 100))[rate // 200 :] > 0
+    is_burst = is_burst[: values.shape[1]]
+    return np.where(is_burst, 0, values) if is_burst.sum() <= 2 * TOLERATED_LOSS_S * rate else values
 
 
 def _gathered(frames: Iterable[av.AudioFrame]) -> Iterator[Any]:

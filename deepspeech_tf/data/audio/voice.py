@@ -13,13 +13,14 @@ _SILENCE = 1e-10  # the least power of a band, so that digital silence and dithe
 _SMOOTHING_S = 0.1  # a whole number of periods of both 50 and 60 Hz
 _STEADY_S = 0.8  # what keeps its level for this long is background
 _RISE_DB = 4.5  # above the background, which steady noise seldom reaches by chance
+_FRAME_RISE_DB = 10  # the same for one frame, without smoothing
 _CONTRAST_DB = 6.5  # between the rises of two bands. Noise that swells and fades lifts them all alike
 _ECHO_DB, _ECHO_S = 40, 0.3  # what is so much fainter than a sound so near is its echo
 _NEAR_S = 0.7  # a sound counts only if a voice is so near
 _CLEAR_DB, _HIDDEN_S_PER_DB = 28, 0.012  # where speech rises by less, noise hides the faint ends of its words
 _SHORTEST_S = 0.16  # a click is shorter, even once smoothed
 _SHORTEST_GAP_S = 0.08  # a shorter one may be a consonant's closure
-_LOUD_DB = 20  # below the peak
+_LOUD_DB = 28  # below the peak
 
 Span = tuple[int, int]  # a first frame, and the frame after the last
 
@@ -54,18 +55,22 @@ def speech_runs(power: np.ndarray) -> list[Span]:
 
     level_db = 10 * np.log10(ndimage.uniform_filter1d(power + _SILENCE, frames_in(_SMOOTHING_S), axis=0))
     # An opening levels every peak that is narrower than its window, and follows steps and slopes exactly.
-    rises_db = level_db - ndimage.grey_opening(level_db, (frames_in(_STEADY_S) + 1, 1))
+    background_db = ndimage.grey_opening(level_db, (frames_in(_STEADY_S) + 1, 1))
+    rises_db = level_db - background_db
     rise_db, loudest_db = rises_db.max(axis=1), level_db.max(axis=1)
     is_voice = ((rises_db > _RISE_DB).sum(axis=1) > 1) & (np.ptp(rises_db, axis=1) > _CONTRAST_DB)
     is_echo = loudest_db < highest_within(_ECHO_S, loudest_db) - _ECHO_DB
     is_speech = (rise_db > _RISE_DB) & ~is_echo & highest_within(_NEAR_S, is_voice)
+    is_marked = (10 * np.log10(power + _SILENCE) - background_db).max(axis=1) > _FRAME_RISE_DB
     hidden_s = np.maximum(0, _CLEAR_DB - highest_within(_NEAR_S, rise_db)) * _HIDDEN_S_PER_DB
-    runs = _merged(np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2).tolist())
-    return _merged(
-        (max(0, start - frames_in(hidden_s[start])), min(len(power), end + frames_in(hidden_s[end - 1])))
-        for start, end in runs
-        if end - start >= frames_in(_SHORTEST_S)
-    )
+    smear, runs = frames_in(_SMOOTHING_S) // 2, []
+    for start, end in _merged(np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2).tolist()):
+        if end - start >= frames_in(_SHORTEST_S):
+            # Take back what smoothing has added to each end, and add what noise may hide.
+            start += min(smear, int(is_marked[start:end].argmax())) - frames_in(hidden_s[start])
+            end -= min(smear, int(is_marked[:end][::-1].argmax())) - frames_in(hidden_s[end - 1])
+            runs.append((max(0, start), min(len(power), end)))
+    return _merged(runs)
 
 
 def loud_part(power: np.ndarray, start: int, end: int) -> Span:
