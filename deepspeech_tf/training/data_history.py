@@ -6,17 +6,13 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
-from deepspeech_tf import console
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.checkpoints.store import BEST, CheckpointStore
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data.manifests.corpus import ClipSet
-from deepspeech_tf.data.manifests.index import SampleIndex, Selection
+from deepspeech_tf.data.manifests.index import SampleIndex
 from deepspeech_tf.data.manifests.leaks import TrainingData
-from deepspeech_tf.data.manifests.probe import Probe, probe_clips
+from deepspeech_tf.data.manifests.listing import probed_set
 from deepspeech_tf.data.manifests.read import iterate_manifest
 from deepspeech_tf.errors import UserError
 
@@ -73,20 +69,8 @@ def _recalled(folder: Path, rate: int, saying: Iterable[str] | None) -> Training
             for index, sample in enumerate(samples)
             if index < _CLIPS_FOR_BANDWIDTH or _letters(sample.transcript) in wanted
         )
-    results = console.progress(probe_clips(samples, rate), "Checking the earlier training clips", len(samples))
-    probes = {index: probe for index, (_, probe) in enumerate(results) if isinstance(probe, Probe)}
-    if not probes:
-        return TrainingData()
-    clips = ClipSet(
-        role="train",
-        name=str(folder),
-        samples=Selection(samples, np.array(list(probes))),
-        frames=np.zeros(len(probes), np.int32),
-        seconds=np.array([probe.num_samples / rate for probe in probes.values()]),
-        content_ids=np.array([probe.content_id for probe in probes.values()], np.uint64),
-        bandwidth_hz=np.array([probe.bandwidth_hz for probe in probes.values()]),
-    )
-    return TrainingData().extended(clips)
+    clips = probed_set("earlier training", samples, rate)
+    return TrainingData().extended(clips).without_words() if len(clips) else TrainingData()
 
 
 def _letters(transcript: str) -> str:

@@ -53,7 +53,7 @@ def initial_state(config: Config, listings: Sequence[Listing]) -> InitialState:
         last = store.open("last", with_optimizer=True)
         finished = store.finished_with(last)
         # `init` and `best` act when a run begins. They must not act again when it is resumed.
-        same_run = not finished and last.progress["command"] == _command_id(config)
+        same_run = not finished and last.progress["command"] == command_id(config)
         if which != "init" or same_run:
             return _resume(config, store, last, separate and which != "init", finished, same_run)
     elif separate and foreign.holds_foreign(config.save_dir):
@@ -63,13 +63,13 @@ def initial_state(config: Config, listings: Sequence[Listing]) -> InitialState:
     return _from_scratch(config, listings, separate)
 
 
-def _command_id(config: Config) -> str:
+def command_id(config: Config) -> str:
     options = sorted(item for item in config.given.items() if not hasattr(config.general, item[0]))
     return hashlib.sha256(ascii(options).encode()).hexdigest()[:16]
 
 
 def _new_progress(config: Config) -> Progress:
-    return Progress(config.optimizer.learning_rate, config.optimizer.learning_rate, command=_command_id(config))
+    return Progress(config.optimizer.learning_rate, config.optimizer.learning_rate, command=command_id(config))
 
 
 def _from_scratch(config: Config, listings: Sequence[Listing], separate: bool) -> InitialState:
@@ -158,7 +158,7 @@ def _resume(
     _check_same_source(config, progress, separate)
     spec = sources.spec_of(last.model, config, sources.same_alphabet(last.model, store.folder, config))
     spec = data_history.completed(spec, store.folder)
-    _check_same_method(config, store)
+    check_same_method(config, store)
     if finished:
         progress.run_start_epoch = progress.epoch
         if progress.stopped_early:
@@ -176,7 +176,7 @@ def _resume(
     if progress.dropped_layers and config.transfer.drop_source_layers:
         log.info("Layers were dropped when this run began, and are not dropped again.")
     _choose_rate(config, progress, same_run)
-    progress.command = _command_id(config)
+    progress.command = command_id(config)
     return InitialState(spec, progress, resumed=last, was_finished=finished)
 
 
@@ -199,7 +199,7 @@ def _check_same_source(config: Config, progress: Progress, separate: bool) -> No
     )
 
 
-def _check_same_method(config: Config, store: CheckpointStore) -> None:
+def check_same_method(config: Config, store: CheckpointStore) -> None:
     """A checkpoint remembers the network but not how it is trained, so a forgotten --config must not pass unseen."""
     path, known = runlog.path_of(store.folder, runlog.CONFIG_FILE), options_by_name(Config.sections().values())
     try:

@@ -8,11 +8,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from deepspeech_tf import console
 from deepspeech_tf.config.data import DataOptions, TextOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data import annotations, lookalikes, text
 from deepspeech_tf.data.alphabet import Alphabet, build_alphabet
-from deepspeech_tf.data.manifests.index import SampleIndex
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.index import SampleIndex, Selection
+from deepspeech_tf.data.manifests.probe import Probe, probe_clips
 from deepspeech_tf.data.manifests.read import iterate_manifest
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.data.spelling import TextRules, evenly_sampled, merge_pairs
@@ -160,3 +165,19 @@ def alphabet_from_data(listings: Sequence[Listing]) -> Alphabet:
     if "\ufffd" in alphabet.labels:
         log.warning("The transcripts hold U+FFFD: a wrong encoding has lost letters. Export the text again.")
     return alphabet
+
+
+def probed_set(role: str, samples: Sequence[Sample], rate: int) -> ClipSet:
+    """The clips that can be read, in their order. No model has a part in it, so `frames` counts samples."""
+    results = console.progress(probe_clips(samples, rate), f"Checking the {role} clips", len(samples))
+    probes = {index: probe for index, (_, probe) in enumerate(results) if isinstance(probe, Probe)}
+    lengths = np.array([probe.num_samples for probe in probes.values()], np.int32)
+    return ClipSet(
+        role=role,
+        name=f"the {role} clips",
+        samples=Selection(samples, np.array(list(probes))),
+        frames=lengths,
+        seconds=lengths / rate,
+        content_ids=np.array([probe.content_id for probe in probes.values()], np.uint64),
+        bandwidth_hz=np.array([probe.bandwidth_hz for probe in probes.values()]),
+    )
