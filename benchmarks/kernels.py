@@ -2,12 +2,15 @@
 
     python benchmarks/kernels.py AN4_FOLDER
 
-Each run is `train` itself on one core. The figure is the CPU time of an epoch, which other work disturbs little.
+Each run is `train` itself, and the figure is the CPU time of an epoch. The runs that are compared share one core at
+the same time, so that a drift in the machine's speed touches them alike.
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
+import multiprocessing
 import os
 import statistics
 import sys
@@ -22,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
 from deepspeech_tf import api
-from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.models import layers
 from deepspeech_tf.ops import convolution, ctc, native, normalization, recurrent
@@ -58,7 +61,7 @@ def stock_norm(x: Any, *arguments: Any, filters: Any = (), **named: Any) -> Any:
 
 
 def stock_dropout(x: Any, ceiling: float, rate: float, seed: Any) -> Any:
-    return keras.random.dropout(tf.minimum(tf.nn.relu(x), ceiling), rate, seed=seed)
+    return tf.nn.experimental.stateless_dropout(tf.minimum(tf.nn.relu(x), ceiling), rate, seed)
 
 
 @contextlib.contextmanager
@@ -81,7 +84,7 @@ def without(kernel: str) -> Iterator[None]:
         yield
 
 
-def epoch_seconds(train_file: Path, options: dict[str, Any], epochs: int) -> float:
+def epoch_seconds(train_file: Path, options: dict[str, Any], epochs: int, kernel: str) -> float:
     """The median, without the first epoch, which traces the step."""
     ends, append = [], runlog.append
 
@@ -90,7 +93,7 @@ def epoch_seconds(train_file: Path, options: dict[str, Any], epochs: int) -> flo
         if event == "epoch":
             ends.append(time.process_time())
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(runlog, "append", note_the_time):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(runlog, "append", note_the_time), without(kernel):
         api.train(
             train_files=train_file, checkpoint_dir=folder, summary_dir=folder, feature_cache=f"{folder}/features",
             epochs=epochs + 1, **options,
@@ -101,8 +104,8 @@ def epoch_seconds(train_file: Path, options: dict[str, Any], epochs: int) -> flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a folder with train.csv")
-    parser.add_argument("--clips", type=int, default=128, help="taken evenly from the training set")
-    parser.add_argument("--epochs", type=int, default=3, help="timed in each run")
+    parser.add_argument("--clips", type=int, default=64, help="taken evenly from the training set")
+    parser.add_argument("--epochs", type=int, default=5, help="timed in each run")
     arguments = parser.parse_args()
     header, *rows = (arguments.corpus / "train.csv").read_text().splitlines()
     print("| Run | Kernel | Seconds an epoch | With stock ops | Gain |\n|---|---|---:|---:|---:|")
@@ -110,10 +113,10 @@ def main() -> None:
         subset, chosen = Path(folder, "train.csv"), rows[:: max(1, len(rows) // arguments.clips)][: arguments.clips]
         subset.write_text("\n".join([header, *(f"{arguments.corpus.resolve()}/{row}" for row in chosen)]))
         for title, (options, kernels) in RUNS.items():
-            ours = epoch_seconds(subset, options, arguments.epochs)
-            for kernel in kernels:
-                with without(kernel):
-                    stock = epoch_seconds(subset, options, arguments.epochs)
+            timed = functools.partial(epoch_seconds, subset, options, arguments.epochs)
+            with multiprocessing.get_context("spawn").Pool(len(kernels) + 1) as pool:
+                ours, *others = pool.map(timed, ["", *kernels], chunksize=1)
+            for kernel, stock in zip(kernels, others, strict=True):
                 print(f"| {title} | {kernel} | {ours:.2f} | {stock:.2f} | {stock / ours - 1:.0%} |", flush=True)
 
 

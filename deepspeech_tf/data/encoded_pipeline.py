@@ -1,6 +1,7 @@
 """A pipeline whose batches hold the outputs of an encoder's frozen layers, in place of features."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from deepspeech_tf.data.encoder_cache import EncoderCache
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.pipeline import Draws, Pipeline, PlayedClips, Row
 
+_STREAM = 1000  # the last number of the stretch's seed, which no augmentation has
 _BATCH_S = 24  # of audio to encode at once: enough for the products to run at full speed
 
 
@@ -31,6 +33,7 @@ class EncodedPipeline(Pipeline):
     ) -> None:
         super().__init__(spec, dataclasses.replace(options, feature_cache=""), augmentation)
         self.encoder, self.feature_size = encoder, encoder.size
+        self._stretch = augmentation.encoded_stretch
         if drawn := [each for each in self._augmenter.augmentations if each.chance]:
             log.warning(
                 "The frozen layers must run again for the %s of training clips that draw --augment, which is slow. "
@@ -74,8 +77,16 @@ class EncodedPipeline(Pipeline):
                     self.encoder.put(name, matrix)
             if isinstance(clips, PlayedClips) and clips.stand_ins:
                 matrix = np.resize(matrix, (self.spec.output_frames(int(clips.frames[index])), self.feature_size))
+            elif draws and self._stretch:
+                matrix = self._stretched(matrix, row, np.random.default_rng([draws.seed, draws.epoch, index, _STREAM]))
             matrices.append(matrix)
         return self._batch(matrices, rows)
+
+    def _stretched(self, matrix: np.ndarray, row: Row, random: np.random.Generator) -> np.ndarray:
+        """By repeating or leaving out frames, but never to fewer than its transcript needs."""
+        fewest = len(matrix) * row.fewest_frames * row.factor / row.checked_frames + 2
+        frames = max(len(matrix) * (1 + random.uniform(-self._stretch, self._stretch)), min(fewest, len(matrix)))
+        return matrix[np.linspace(0, len(matrix) - 1, math.ceil(frames)).round().astype(int)]
 
     def _encode(self, rows: Sequence[Row]) -> list[np.ndarray]:
         return self.encoder.encode([row.chain.finish(row.chain.extract(self._samples(row))) for row in rows])

@@ -55,9 +55,9 @@ class Encoder(Family):
         "what lies between the encoder and the output layer. linear: nothing.",
         choices=("conv", "lstm", "gru", "linear"),
     )
-    head_layers: int = option(2, "convolutions, or two-directional recurrent layers.", minimum=1, maximum=32)
+    head_layers: int = option(4, "convolutions, or two-directional recurrent layers.", minimum=1, maximum=32)
     head_width: int = option(256, "width of the head.", minimum=2, maximum=4096)
-    head_inputs: int = option(7, "the head reads the mean of so many top layers.", minimum=1, maximum=128)
+    head_inputs: int = option(9, "the head reads the mean of so many top layers.", minimum=1, maximum=128)
 
     depth: int = 1  # the layers that are used
     with_tail: bool = True  # what the published model has above its last layer, which only a linear head reads

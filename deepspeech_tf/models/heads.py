@@ -9,7 +9,7 @@ from deepspeech_tf.ops.dropout import dropout_factors
 
 # Without this head start for the blank, CTC on a frozen encoder settles on some letter as its filler.
 BLANK_BIAS = 4.0
-_KERNEL_FRAMES = 9
+_KERNEL_FRAMES = 5
 # A frozen encoder's outputs are the same in every epoch, so the head gets its variety from these.
 _INPUT_DROPOUT_FACTOR, _MASKED_SHARE_FACTOR, _MASK_FRAMES = 3.0, 2.5, 5  # the factors are of --dropout_rate
 

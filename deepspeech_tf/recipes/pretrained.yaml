@@ -3,6 +3,7 @@
 choose_encoder: true
 drop_source_layers: auto
 freeze_source_layers: auto
+encoded_stretch: 0.2
 optimizer: adamw
 learning_rate: 0.003
 beta2: 0.98

@@ -39,7 +39,7 @@ CANDIDATES = (
 _CHOSEN = ("load_checkpoint_dir", "speed_factors", "train_batch_seconds", "epochs")
 _SPEEDS = ("0.9,1,1.1",)
 _LONGEST_ENCODING_S = 4 * 3600  # beyond which a lighter encoder is taken
-_LONGEST_WITH_SPEEDS_S = 30 * 60  # each speed is another copy to encode
+_LONGEST_WITH_SPEEDS_S = 10 * 60  # each speed is another copy to encode
 _MOST_OF_MEMORY = 0.7
 _BYTES_A_NUMBER_A_SECOND = 2 * 50  # in the cache
 

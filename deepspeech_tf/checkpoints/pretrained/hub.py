@@ -30,6 +30,7 @@ _SMALL_FILES = (
 )
 _ADDRESS = re.compile(r"hf://?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+?))?/?")
 _MEGABYTE = 10**6
+_CHUNK_BYTES = _MEGABYTE  # the progress bar counts these
 
 
 def is_address(path: str | Path) -> bool:
@@ -124,7 +125,7 @@ def _download(repository: str, target: Path) -> None:
                 hf_raise_for_status(response)
                 done = done if response.status_code == 206 else 0  # a server need not heed the range
                 with partial.open("ab" if done else "wb") as file:
-                    chunks, total = response.iter_bytes(_MEGABYTE), (size - done) // _MEGABYTE + 1
+                    chunks, total = response.iter_bytes(_CHUNK_BYTES), (size - done) // _MEGABYTE + 1
                     file.writelines(console.progress(chunks, f"Downloading {target.name}", total, "MB"))
         with partial.open("rb") as file:
             # The tag of a large file is its SHA-256.
