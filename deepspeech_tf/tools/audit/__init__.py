@@ -1,0 +1,1 @@
+"""`audit`: find the clips of a corpus whose transcripts are wrong."""
