@@ -18,6 +18,7 @@ COMMANDS = (
     "export",
     "bundle",
     "check_data",
+    "audit",
     "import_cv2",
     "import_librivox",
     "build_scorer",
