@@ -11,8 +11,10 @@ import numpy as np
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.audio.bandwidth import typical_hz
 from deepspeech_tf.data.manifests.corpus import ClipSet, Corpus
+from deepspeech_tf.data.manifests.draft import Draft
 from deepspeech_tf.data.manifests.probe import Probe, probe_clips
 from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.manifests.shape import measure_shape
 
 _SEGMENT = np.dtype([("recording", "<u8"), ("start", "<f4"), ("end", "<f4")])
 _HARMLESS_OVERLAP_S = 0.1  # neighbouring segments often share a little of the pause between them
@@ -33,20 +35,26 @@ class TrainingData:
     segments: np.ndarray = field(default_factory=lambda: np.zeros(0, _SEGMENT))  # sorted
     bandwidth_hz: float | None = None  # typical of the latest set
     words: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # the `_word_key`s of all transcripts
+    clip_shape: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the latest set's `pauses.ClipShape`
 
     @property
     def known(self) -> bool:
         return bool(len(self.latest))
 
-    def extended(self, clips: ClipSet) -> "TrainingData":
-        """With `clips` as the latest training set."""
-        latest = np.unique(clips.content_ids)
-        earlier = np.setdiff1d(np.concatenate([self.latest, self.earlier]), latest)
-        rows = np.unique(np.fromiter(map(_row_key, clips.samples, clips.seconds.tolist()), np.uint32))
-        segments = np.unique(np.concatenate([self.segments, _segments(clips)[1]]))
-        words = {word for sample in clips.samples for word in sample.transcript.split()}
-        keys = np.union1d(self.words, np.fromiter(map(_word_key, words), np.uint32))
-        return TrainingData(latest, earlier, rows, segments, typical_hz(clips.bandwidth_hz), keys)
+    def extended(self, clips: ClipSet, trim_silence: bool = False) -> "TrainingData":
+        """With `clips` as the latest training set. Drafts among them count as heard, and for nothing else."""
+        own = clips.select(np.flatnonzero([not isinstance(sample, Draft) for sample in clips.samples]))
+        latest = np.unique(own.content_ids)
+        words = {word for sample in own.samples for word in sample.transcript.split()}
+        return TrainingData(
+            latest=latest,
+            earlier=np.setdiff1d(np.concatenate([self.latest, self.earlier, clips.content_ids]), latest),
+            rows=np.unique(np.fromiter(map(_row_key, own.samples, own.seconds.tolist()), np.uint32)),
+            segments=np.unique(np.concatenate([self.segments, _segments(clips)[1]])),
+            bandwidth_hz=typical_hz(clips.bandwidth_hz),
+            words=np.union1d(self.words, np.fromiter(map(_word_key, words), np.uint32)),
+            clip_shape=np.array(measure_shape(own, trim_silence)),
+        )
 
     def without_words(self) -> "TrainingData":
         """For data that was pieced together from files, whose text may not be what the model was taught."""
