@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.data import text
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet, build_alphabet, read_alphabet
+from deepspeech_tf.data.spelling import TextRules
 from deepspeech_tf.errors import UserError
 from helpers import DATA
 
@@ -42,7 +44,9 @@ def test_alphabet_as_people_save_it(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "advice"),
     [
-        (b"a\nbc\n", "line 2"),
+        (b"a\nb c\n", 'line 2: "b c" looks like a header'),
+        *((f"{header}\na\n".encode(), "line 1") for header in ("char", "IPA", "буквы", "字母", "a,12", "<unk>")),
+        *((f"a\n{note}\n".encode(), "line 2") for note in ("vowels", "//b", "; b", "----", "b\t12", "[tones]")),
         (b"# none\n", "no labels"),
         (CLEAN.encode("cp1251"), "line 4: this is not UTF-8"),
         (rb"{\rtf1 a\par}", "rich text"),
@@ -58,6 +62,32 @@ def test_accent_as_a_label_of_its_own_spells_the_composed_letter():
     alphabet = Alphabet(("e", "\u0301"))
     assert alphabet.encode("é") == [0, 1]
     assert alphabet.decode([0, 1]) == "é"
+
+
+PHONES = (" ", "t", "tɕ", "tɕʰ", "ts", "sʰ", "a", "ngw", "˧", "˧˥", "⁵⁵", "ɛ̃ː")
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_label_may_be_several_characters_and_the_longest_that_fits_is_taken(tmp_path, form):
+    (tmp_path / "a.txt").write_text(unicodedata.normalize(form, "\n".join(PHONES)), encoding="utf-8")
+    alphabet = read_alphabet(tmp_path / "a.txt")
+    labels = alphabet.encode("tɕʰa˧˥ tɕɛ̃ː˧ tsʰa⁵⁵")
+    assert [PHONES[label] for label in labels] == ["tɕʰ", "a", "˧˥", " ", "tɕ", "ɛ̃ː", "˧", " ", "t", "sʰ", "a", "⁵⁵"]
+    assert alphabet.spell("tɕʰɕa") == ([3, 6], ["ɕ"])
+
+
+@given(st.lists(st.text("ab#\\,ʰ", min_size=1, max_size=6), min_size=1, unique=True), st.randoms(use_true_random=False))
+def test_any_labels_survive_their_file_and_spell_all_that_they_write(tmp_path_factory, labels, rng):
+    alphabet, path = Alphabet(tuple(labels)), tmp_path_factory.getbasetemp() / "long.txt"
+    path.write_text(alphabet.to_text(), encoding="utf-8")
+    assert read_alphabet(path) == alphabet
+    written = "".join(rng.choices(labels, k=6))
+    assert alphabet.decode(alphabet.encode(written)) == written
+
+
+def test_text_rules_leave_long_labels_whole():
+    rules = TextRules(TextOptions(normalize_text=True), (*PHONES, "k'", "a:", "t_h", "tS", "s", "a55"))
+    assert rules.apply("Tɕʰa˧˥, tak’ ta: t_ha (tSa55) tsʰa⁵⁵!") == "tɕʰa˧˥ tak' ta: t_ha tSa55 tsʰa⁵⁵"
 
 
 def test_bytes_mode_labels_are_bytes_minus_one():

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import regex
+
 from deepspeech_tf import files
 from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.console import log
@@ -14,11 +16,14 @@ from deepspeech_tf.data import text
 from deepspeech_tf.errors import UserError
 
 FILE_HEADER = "# One label a line, in order. A line of one space is the space."
+_FULL_LETTER = regex.compile(r"[\p{Lu}\p{Ll}\p{Lo}]")  # not ʰ, ː or ˥, which only modify one
+_SIGN_OF_A_NOTE = regex.compile(r"""[,;"<>\[\]]|^//|^[-=*]{2}|\p{Han}{2}|.{13}""")
+_MOST_LETTERS, _MOST_LETTERS_IN_FIRST_LABEL = 4, 2  # "char" or "IPA" on the first line is a header
 
 
 @dataclass(frozen=True)
 class Alphabet:
-    """Labels numbered from 0. The CTC blank comes after the last.
+    """Labels numbered from 0. The CTC blank comes after the last. A label may be several characters, such as tɕʰ.
 
     In bytes mode there are 255 labels, each a UTF-8 byte minus one, and `labels` is empty.
     """
@@ -48,26 +53,44 @@ class Alphabet:
     def _longest_label(self) -> int:
         return max(map(len, self._indices), default=1)
 
+    @property
+    def long_labels(self) -> list[str]:
+        return [label for label in self.labels if text.is_several_characters(label)]
+
     def spell(self, transcript: str) -> tuple[list[int], list[str]]:
-        """A cleaned transcript's labels, and the characters in it that the alphabet lacks."""
+        """A cleaned transcript's labels, and the characters in it that the alphabet lacks.
+
+        The longest label that matches is taken, unless only a shorter one lets the rest be spelt.
+        """
         if self.bytes_mode:
             return [byte - 1 for byte in transcript.encode() if byte], ["\0"] * transcript.count("\0")
         indices = self._indices
         if self._longest_label == 1:
             with contextlib.suppress(KeyError):
                 return list(map(indices.__getitem__, transcript)), []
+        # From the end backwards: the best piece to begin with at each place, and how many characters then stay unknown.
+        pieces, misses = [""] * len(transcript), [0] * (len(transcript) + 1)
+        for start in reversed(range(len(transcript))):
+            piece = transcript[start]
+            pieces[start], misses[start] = piece, misses[start + 1] + (not self._labels_of(piece))
+            for end in range(start + 2, min(start + self._longest_label, len(transcript)) + 1):
+                if transcript[start:end] in indices and misses[end] <= misses[start]:
+                    pieces[start], misses[start] = transcript[start:end], misses[end]
         labels, unknown, start = [], [], 0
         while start < len(transcript):
-            pieces = (transcript[start : start + size] for size in range(self._longest_label, 0, -1))
-            piece = next((piece for piece in pieces if piece in indices), transcript[start])
-            # An alphabet may hold a letter and its accent as two labels.
-            parts = [piece] if piece in indices else list(unicodedata.normalize("NFD", piece))
-            if all(part in indices for part in parts):
-                labels += [indices[part] for part in parts]
+            if spelt := self._labels_of(pieces[start]):
+                labels += spelt
             else:
-                unknown.append(piece)
-            start += len(piece)
+                unknown.append(pieces[start])
+            start += len(pieces[start])
         return labels, unknown
+
+    def _labels_of(self, piece: str) -> list[int]:
+        """Empty if it cannot be spelt. An alphabet may hold a letter and its accent as two labels."""
+        if piece in self._indices:
+            return [self._indices[piece]]
+        parts = unicodedata.normalize("NFD", piece)
+        return [self._indices[part] for part in parts] if all(part in self._indices for part in parts) else []
 
     def encode(self, transcript: str) -> list[int]:
         labels, unknown = self.spell(transcript)
@@ -83,7 +106,10 @@ class Alphabet:
         return unicodedata.normalize("NFC", spelt)
 
     def to_text(self) -> str:
-        lines = ["\\#" if label == "#" else label for label in self.labels]
+        lines = [
+            f"\\{label}" if label[0] == "#" or _is_escaped(label) or _looks_like_a_note(label, index == 0) else label
+            for index, label in enumerate(self.labels)
+        ]
         return "\n".join([FILE_HEADER, *lines, ""])
 
     def summary(self) -> str:
@@ -120,8 +146,31 @@ def build_alphabet(transcripts: Iterable[str]) -> Alphabet:
     return Alphabet(tuple(sorted(characters)), origin="the alphabet built from the data")
 
 
+def _is_escaped(line: str) -> bool:
+    return line.startswith("\\") and text.is_several_characters(line)
+
+
+def _looks_like_a_note(line: str, is_first: bool) -> bool:
+    """Is it a header, a comment or a list, more likely than one phone?"""
+    most = _MOST_LETTERS_IN_FIRST_LABEL if is_first else _MOST_LETTERS
+    return text.is_several_characters(line) and (
+        len(_FULL_LETTER.findall(line)) > most or bool(_SIGN_OF_A_NOTE.search(line))
+    )
+
+
+def _label(line: str, is_first: bool, place: str) -> str:
+    """Takes a cleaned line, so the space is empty."""
+    if " " not in line and (_is_escaped(line) or not _looks_like_a_note(line, is_first)):
+        return line[1:] if _is_escaped(line) else line or " "
+    way_out = "" if " " in line else f" If it really is one label, write \\{line[:40]}"
+    raise UserError(
+        f'{place}: "{line[:40]}" looks like a header, a comment or several labels. '
+        f"Put each label on a line of its own, and start comments with #.{way_out}"
+    )
+
+
 def read_alphabet(path: str | Path) -> Alphabet:
-    """One label a line. Empty lines and lines that start with # are skipped; `\\#` is the label #."""
+    """One label a line. Empty lines and lines that start with # are skipped. What follows a \\ is always a label."""
     lines: dict[str, int] = {}
     for number, written in enumerate(files.read_text(path).split("\n"), 1):
         line = text.remove_invisible(written)
@@ -135,12 +184,7 @@ def read_alphabet(path: str | Path) -> Alphabet:
                 text.describe(written[0]),
             )
             continue
-        label = {"": " ", "\\#": "#"}.get(text.clean(line), text.clean(line))
-        if any(unicodedata.category(point)[0] != "M" for point in label[1:]):
-            raise UserError(
-                f'{path}, line {number}: "{label[:40]}" is more than one character. '
-                "Put each character on a line of its own, and start comments with #."
-            )
+        label = _label(text.clean(line), not lines, f"{path}, line {number}")
         if label in lines:
             log.warning(
                 "%s, line %d: %s is already on line %d, so this line is left out.",
@@ -153,6 +197,19 @@ def read_alphabet(path: str | Path) -> Alphabet:
     if not lines:
         raise UserError(f"{path} holds no labels. Put each character of the transcripts on a line.")
     return Alphabet(tuple(lines), origin=str(path))
+
+
+def warn_of_unused_labels(alphabet: Alphabet, transcripts: Iterable[str]) -> None:
+    """A short word that strayed into the alphabet's file passes for a label, until no transcript has it."""
+    unused = alphabet.long_labels
+    for transcript in transcripts:
+        if not (unused := [label for label in unused if label not in transcript]):
+            return
+    log.warning(
+        "No training transcript has these labels of %s: %s. If one is a header or a comment, start its line with #.",
+        alphabet.origin,
+        _listed(unused),
+    )
 
 
 def typed_alphabet(options: TextOptions) -> Alphabet | None:

@@ -82,7 +82,10 @@ class TextRules:
         self, options: TextOptions, labels: Collection[str] = (), language: str = "", sample: Iterable[str] = ()
     ) -> None:
         self._normalize = options.normalize_text
-        self._labels = {unicodedata.normalize("NFC", label) for label in labels}
+        whole = {unicodedata.normalize("NFC", label) for label in labels}
+        self._long_labels = set(filter(text.is_several_characters, whole))
+        short = whole - self._long_labels
+        self._labels = short | set("".join(self._long_labels))  # the rules go by character, so k' counts as k and '
         self._language = language.replace("_", "-").split("-")[0].lower()
         self._changes: dict[str, Counter[str]] = defaultdict(Counter)
         self._examples: dict[str, str] = {}
@@ -105,7 +108,8 @@ class TextRules:
                 self._typed_keep += old  # a stand-in, such as ! for a click, must survive to be merged
         marks = {label for label in self._labels if _is_strippable(label[0])} - {self._apostrophe, *_KNOWN_MARKS}
         # An alphabet with commas, or with both cases, was made from prose, and its punctuation spells nothing.
-        is_prose = any(map(_PROSE_MARK.match, marks)) or (capitals > 0 and small > 0 and not self._upper_case)
+        has_both_cases = any(map(str.isupper, short)) and small > 0 and not self._upper_case
+        is_prose = any(map(_PROSE_MARK.match, marks)) or has_both_cases
         self._alphabet_marks = marks & {"-", ":"} if is_prose else marks - set("()")
         self._kept_at_edges = set() if is_prose else self._alphabet_marks - {"."}
         brackets = [pair for pair in ("[]", "<>", "{}") if set(pair) <= self._labels and not self._normalize]
@@ -196,8 +200,9 @@ class TextRules:
 
     @functools.cached_property
     def _own_case(self) -> set[str]:
-        """The letters whose case stays: those that the user keeps, and labels that lack their other case."""
+        """The letters whose case stays: the user's own, labels that lack their other case, and the S of a label tS."""
         kept = {*self._typed_keep, *(each for each in self._labels if self._folded(each) not in self._labels)}
+        kept.update(each for label in self._long_labels for each in label[1:])
         if not self._labels:  # Cherokee is written in what Unicode calls its capitals
             kept.update(map(chr, range(0x13A0, 0x13F6)))
         return {each for each in kept if self._folded(each) != each}

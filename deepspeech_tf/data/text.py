@@ -41,6 +41,11 @@ def is_letter(character: str) -> bool:
     return character != "" and unicodedata.category(character)[0] in "LM"
 
 
+def is_several_characters(label: str) -> bool:
+    """As in tɕʰ or ng. A letter with its combining marks is one."""
+    return any(unicodedata.category(point)[0] != "M" for point in label[1:])
+
+
 def is_unspaced(character: str) -> bool:
     """Is it from a script that puts no spaces between words (Chinese, Japanese)?"""
     return (
