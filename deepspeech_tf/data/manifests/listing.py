@@ -14,7 +14,7 @@ from deepspeech_tf import console
 from deepspeech_tf.config.data import DataOptions, TextOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data import annotations, lookalikes, text
-from deepspeech_tf.data.alphabet import Alphabet, build_alphabet
+from deepspeech_tf.data.alphabet import Alphabet, build_alphabet, warn_of_unused_labels
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.index import SampleIndex, Selection
 from deepspeech_tf.data.manifests.probe import Probe, probe_clips
@@ -137,12 +137,14 @@ def with_text_rules(listings: Sequence[Listing], alphabet: Alphabet) -> list[Lis
         for sample in samples:
             characters.update(sample.transcript)
         results.append(Listing(listing.role, listing.name, samples))
+        if listing.role == "train":
+            warn_of_unused_labels(alphabet, (sample.transcript for sample in samples))
     if options.keep_characters and not options.normalize_text and not set(options.keep_characters) & set("[<{("):
         log.info("Without --normalize_text no mark is removed, so --keep_characters is not needed.")
     for note in rules.notes():
         log.info("%s", note)
     if not alphabet.bytes_mode:  # characters outside the alphabet have a message of their own
-        characters = Counter({each: characters[each] for each in alphabet.labels if each in characters})
+        characters = Counter({each: characters[each] for each in "".join(alphabet.labels) if each in characters})
     if alike := lookalikes.warning(characters, merge_pairs(options.merge_characters)):
         log.warning("%s", alike)
     return results
