@@ -19,6 +19,7 @@ COMMANDS = (
     "bundle",
     "check_data",
     "audit",
+    "import_corpus",
     "import_cv2",
     "import_librivox",
     "build_scorer",

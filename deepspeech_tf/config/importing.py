@@ -13,7 +13,8 @@ class ImportOptions:
     output_dir: str = option("", "Folder for the CSVs and alphabet.txt, in place of the usual one.", path=True)
     max_duration_s: float | None = option(
         None,
-        "Leave out clips of more seconds. Default: 20 for Common Voice, 60 for its Spontaneous Speech, else no limit.",
+        "Leave out clips of more seconds. Default: 20 for Common Voice, 60 for its Spontaneous Speech, "
+        "no limit for LibriSpeech, else 30.",
         above=0,
     )
     filter_alphabet: str = option("", "Use this alphabet, and leave out the clips that it cannot spell.", path=True)
@@ -33,15 +34,31 @@ class ImportOptions:
 
 
 @dataclass(frozen=True)
+class CorpusOptions:
+    """Annotations"""
+
+    tier: tuple[str, ...] = option(
+        (), "The tier or column that holds the speech: a name, or a pattern such as 'tx@*'. May be repeated."
+    )
+    checked: tuple[str, ...] = option(
+        (),
+        "Drafts, or folders of them, that you have checked from start to end. "
+        "Their unchanged utterances are imported too.",
+        path=True,
+    )
+    keep_overlaps: bool = option(False, "Also import the segments during which somebody else speaks.")
+
+
+@dataclass(frozen=True)
 class CommonVoiceOptions:
-    """Common Voice"""
+    """Audio and sets"""
 
     audio_dir: str = option(
-        "", "Folder of the clips, where the CSVs go too. Default: DIR/clips, or DIR/audios.", path=True
+        "", "Folder of the audio, if it lies elsewhere. Common Voice's CSVs go there too.", path=True
     )
-    resplit: bool = option(False, "Split validated.tsv even if the release has its own three sets.")
+    resplit: bool = option(False, "Make new sets, in place of the corpus's own or those of an earlier import.")
     holdout_clips: int = option(
-        0, "Clips to aim for in dev, and in test, when splitting. 0: a tenth, at most 5,000.", minimum=0
+        0, "Clips to aim for in dev, and in test, when splitting Common Voice. 0: a tenth, at most 5,000.", minimum=0
     )
     share_speakers: bool = option(
         False, "Let a speaker be in several sets. The test then says nothing about new voices."

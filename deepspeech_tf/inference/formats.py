@@ -181,4 +181,4 @@ def _to_csv(
     }
     if draft:
         more[drafts.UNCHECKED] = [drafts.mark(each.text) for each in segments]
-    return csv_text(output, samples, more)
+    return csv_text(output, samples, more, ("start", "end"))

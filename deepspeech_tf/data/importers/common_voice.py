@@ -37,20 +37,20 @@ class _Release:
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
 
 
-def _has_tables(folder: Path) -> bool:
+def has_tables(folder: Path) -> bool:
     return any(os.path.isfile(folder / f"{name}.tsv") for name in _TABLES) or any(folder.glob("ss-corpus-*.tsv"))
 
 
 def _language_folder(folder: Path) -> Path:
     output.require_folder(folder, _WANTED)
-    if _has_tables(folder):
+    if has_tables(folder):
         return folder
     found = sorted({table.parent for depth in ("*/", "*/*/") for table in folder.glob(f"{depth}*.tsv")})
-    found = [each for each in found if _has_tables(each)]
+    found = [each for each in found if has_tables(each)]
     if len(found) == 1:
         log.info("Importing %s, the only language in %s.", found[0], folder)
         return found[0]
-    if _has_tables(folder.absolute().parent):
+    if has_tables(folder.absolute().parent):
         found = [folder.absolute().parent]
     hint = f": {', '.join(map(str, found[:10]))}" if found else ""
     raise UserError(f"{folder} holds no validated.tsv or train.tsv. Name {_WANTED}{hint}.")

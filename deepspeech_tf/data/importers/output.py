@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from deepspeech_tf import console, files
@@ -12,7 +12,6 @@ from deepspeech_tf.data import lookalikes, text
 from deepspeech_tf.data.alphabet import ENGLISH, Alphabet, build_alphabet
 from deepspeech_tf.data.importers.screening import LeftOut, Screen, Utterance, character_clips
 from deepspeech_tf.data.manifests.csv import csv_text
-from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.data.spelling import merge_pairs
 from deepspeech_tf.errors import UserError
 
@@ -33,13 +32,13 @@ class Imported:
     def files_for(self, role: str) -> list[str]:
         """The CSVs to give to --train_files, --dev_files or --test_files."""
         if f"{role}.csv" in self.sets:
-            return [f"{role}.csv"]
+            return [f"{role}.csv"] if self.sets[f"{role}.csv"] else []
         return [name for name in self.sets if f"-{role}" in name]
 
 
 def _line(entry: LeftOut) -> str:
     where = ", ".join(filter(None, (entry.place, entry.audio_path)))
-    line = f"{where}: {entry.reason}" + (f": {entry.detail}" if entry.detail else "")
+    line = ": ".join(filter(None, (where, entry.reason, entry.detail)))
     return "".join(character if character.isprintable() else "?" for character in line)
 
 
@@ -50,7 +49,7 @@ def reasons(left_out: Iterable[LeftOut]) -> str:
         groups[entry.reason].append(entry)
     lines = []
     for reason, entries in sorted(groups.items(), key=lambda group: -len(group[1])):
-        example = _line(entries[0]).replace(f": {reason}", "", 1)
+        example = _line(replace(entries[0], reason=""))
         lines += [f"  {len(entries):>7,}  {reason}", f"           such as {example}"]
     return "\n".join(lines)
 
@@ -73,15 +72,25 @@ def require_writable(folder: Path, csv_names: Iterable[str], screen: Screen) -> 
         files.require_writable(folder / name, "output_dir", folder=False)
 
 
-def write_corpus(folder: Path, sets: Mapping[str, Sequence[Utterance]], screen: Screen, *, english: bool) -> Imported:
+def write_corpus(
+    folder: Path,
+    sets: Mapping[str, Sequence[Utterance]],
+    screen: Screen,
+    *,
+    english: bool,
+    columns: Sequence[str] = (),
+    more: Mapping[str, str] | None = None,
+) -> Imported:
+    """`columns` are written even if they are empty. `more` has the content of other files that go with the CSVs."""
+    more = more or {}
     alphabet = screen.alphabet or build_alphabet(each.transcript for rows in sets.values() for each in rows)
     if english and not screen.alphabet and set(alphabet.labels) <= set(ENGLISH.labels):
         alphabet = ENGLISH  # in its order, so that published English models fit with no layer dropped
     texts = {ALPHABET_FILE: alphabet.to_text(), LEFT_OUT_FILE: "".join(f"{_line(each)}\n" for each in screen.left_out)}
     for name, rows in sets.items():
-        samples = (Sample(each.audio_path, each.transcript, "", 0, speaker=each.speaker) for each in rows)
-        texts[name] = csv_text(folder / name, samples)
-    names = _names_to_write(folder, sets, screen)
+        texts[name] = csv_text(folder / name, (each.sample for each in rows), columns=columns)
+    texts |= more
+    names = _names_to_write(folder, [*more, *sets], screen)
     files.write_all({folder / name: texts[name] for name in names if texts[name]}, "output_dir")
     if not screen.left_out:
         files.remove(folder / LEFT_OUT_FILE)
@@ -94,7 +103,7 @@ def _listed(characters: Sequence[str]) -> str:
 
 
 def _character_notes(imported: Imported) -> list[str]:
-    clips = {each.audio_path: each for rows in imported.sets.values() for each in rows}
+    clips = {each.sample.name: each for rows in imported.sets.values() for each in rows}
     counts = character_clips(clips.values())
     limit = max(_RARE_BELOW_CLIPS, len(clips) * _RARE_BELOW_SHARE)
     rare = sorted((number, character) for character, number in counts.items() if number < limit)
@@ -118,7 +127,8 @@ def summary(imported: Imported) -> str:
     table = []
     for name, rows in imported.sets.items():
         length = duration(sum(each.duration_s for each in rows))
-        table.append([name, count(len(rows), "clip"), length, count(len({each.speaker for each in rows}), "speaker")])
+        speakers = len({each.speaker.casefold() for each in rows} - {""})
+        table.append([name, count(len(rows), "clip"), length, count(speakers, "speaker") if speakers else ""])
     table.append([ALPHABET_FILE, count(len(imported.alphabet.labels), "label")])
     lines = [f"Wrote to {imported.folder}:", console.table(table, right=[1, 2, 3], indent=2)]
     if left_out := imported.screen.left_out:

@@ -24,6 +24,7 @@ _AUDIO_REASONS = {
     "broken": "audio is unreadable",
     "too long": "too long (--max_duration_s)",
 }
+_BEYOND_THE_END = "it lies beyond the end of its recording (is that the right one?)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,12 @@ class Utterance:
     part: str  # the publisher's set that lists it
     place: str  # file and line, for messages
     duration_s: float = 0.0
+    start: float | None = None  # seconds into the file, as in `Sample`
+    end: float | None = None
+
+    @property
+    def sample(self) -> Sample:
+        return Sample(self.audio_path, self.transcript, "", 0, start=self.start, end=self.end, speaker=self.speaker)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,10 +93,10 @@ class Screen:
     def _distinct(self, utterances: Iterable[Utterance]) -> Iterator[Utterance]:
         places: dict[str, str] = {}
         for each in utterances:
-            if each.audio_path in places:
-                self.leave_out(each, "listed twice", f"first in {places[each.audio_path]}")
+            if (name := each.sample.name) in places:
+                self.leave_out(each, "listed twice", f"first in {places[name]}")
             else:
-                places[each.audio_path] = each.place
+                places[name] = each.place
                 yield each
 
     def _spelt(self, utterances: Iterable[Utterance], normalize: Callable[[str], str]) -> Iterator[Utterance]:
@@ -116,11 +123,12 @@ class Screen:
                 yield dataclasses.replace(each, transcript=transcript)
 
     def _audible(self, utterances: Sequence[Utterance]) -> Iterator[Utterance]:
-        probes = probe_clips((Sample(each.audio_path, "", "", 0) for each in utterances), _FEATURES.audio_sample_rate)
+        probes = probe_clips((each.sample for each in utterances), _FEATURES.audio_sample_rate)
         shown = console.progress(probes, "Checking audio", len(utterances))
         for each, (_, probe) in zip(utterances, shown, strict=True):
             if isinstance(probe, Fault):
-                self.leave_out(each, _AUDIO_REASONS.get(probe.kind, f"audio is {probe.kind}"), probe.cause)
+                reason = _AUDIO_REASONS.get(probe.kind, f"audio is {probe.kind}")
+                self.leave_out(each, _BEYOND_THE_END if "before this segment" in probe.cause else reason, probe.cause)
                 continue
             duration_s = probe.num_samples / _FEATURES.audio_sample_rate
             labels: Sequence[object] = self.alphabet.encode(each.transcript) if self.alphabet else each.transcript

@@ -22,14 +22,14 @@ HEADER_SEARCH_LINES = 20
 _MAX_FAULTS_SHOWN = 10
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm", ".mp4", ".amr", ".3gp", ".wma")
 _AUDIO_PATH_CELL = re.compile(rf"({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\s*([,;\t|]|$)", re.IGNORECASE)
-_SPREADSHEET_ERROR = re.compile(r"#[¿¡]?[\w/]+[?!]|#N/A|Err:\d{3}")  # Excel translates them
+SPREADSHEET_ERROR = re.compile(r"#[¿¡]?[\w/]+[?!]|#N/A|Err:\d{3}")  # Excel translates them
 _SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id")  # the first that is there counts
 _LIKE_A_TIME_COLUMN = re.compile(r"start|begin|onset|offset|^from$|^t?min$")
 _NO_TIME = ("", "na", "nan")  # as R and NumPy write a missing number
 _TIME = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,6}):)?((?:\d{1,12}\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?) ?s?")
 
 
-def _seconds(cell: str) -> float | None:
+def seconds(cell: str) -> float | None:
     """Reads 75.5, 75,5, 1:15.5 or 0:01:15,500. Raises ValueError."""
     number = unicodedata.normalize("NFKC", text.clean(cell)).lower()
     if number in _NO_TIME:
@@ -165,7 +165,7 @@ class _Table:
                 'a " is never closed, so the rows after it are read as part of this one. '
                 'Remove it, or quote the cell and double it ("").',
             )
-        elif _SPREADSHEET_ERROR.fullmatch(transcript) and not transcript.islower():
+        elif SPREADSHEET_ERROR.fullmatch(transcript) and not transcript.islower():
             self.fault(line, f"a spreadsheet took the transcript for a formula, and left {transcript}. Type it again.")
         elif text.remove_invisible(audio).lower() == "wav_filename":
             if self._read_columns([*map(column_name, cells)]) != self._read_columns([*self._names, ""]):
@@ -188,7 +188,7 @@ class _Table:
     def _with_times(self, cells: list[str], line: int) -> Sample | None:
         transcript, start_cell, end_cell, speaker = self._read_columns(cells)
         try:
-            start, end = (_seconds(start_cell), _seconds(end_cell)) if start_cell or end_cell else (None, None)
+            start, end = (seconds(start_cell), seconds(end_cell)) if start_cell or end_cell else (None, None)
         except ValueError as error:
             self.fault(line, f"{error.args[0][:40]!r} is not a time. Give seconds into the file, as 75.5 or 0:01:15.5.")
             return None
@@ -278,15 +278,17 @@ def csv_text(
     path: str | Path | None,
     rows: Iterable[Sample | tuple[str | Path, str]],
     more_columns: Mapping[str, Sequence[str]] | None = None,
+    columns: Sequence[str] = (),
 ) -> str:
-    """What `write_csv` would write to `path`. Without a path, that of every audio file is absolute."""
+    """What `write_csv` would write to `path`. Without a path, that of every audio file is absolute.
+
+    Those of start, end and speaker that `columns` names are written even if no sample has them.
+    """
     more_columns = more_columns or {}
     samples = [row if isinstance(row, Sample) else Sample(str(row[0]), row[1], "", 0) for row in rows]
-    columns = list(HEADER)
-    if any(sample.is_segment for sample in samples):
-        columns += ["start", "end"]
-    if any(sample.speaker for sample in samples):
-        columns.append("speaker")
+    times = ["start", "end"] if "start" in columns or any(sample.is_segment for sample in samples) else []
+    speaker = ["speaker"] if "speaker" in columns or any(sample.speaker for sample in samples) else []
+    columns = [*HEADER, *times, *speaker]
     folder = Path(os.path.abspath(path)).parent if path else None
     lines = [csv_line([*columns, *more_columns])]
     for sample, *more in zip(samples, *more_columns.values(), strict=True):
