@@ -22,12 +22,13 @@ from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.inference import scoring
+from deepspeech_tf.inference.details import detail
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
 from deepspeech_tf.ops.ctc import ctc_loss
 
 _WHY_THE_SCORER_WRITES_NOTHING = (
     "Greedy decoding does give letters, so the likely cause is the scorer: its words do not match them, or its weights "
-    "are far off. Test without --scorer_path, and run `tune` once the model spells roughly right."
+    "are far off. Test with --greedy, and run `tune` once the model spells roughly right."
 )
 
 
@@ -132,19 +133,32 @@ class Evaluator:
                 _first_few([word for word, _ in unknown.most_common()], 8),
             )
         leaked, greedy = trained_on.covers(clips), GreedyDecoder(decoder.alphabet)
-        results, network_writes = [], False
+        results, greedy_texts = [], []
         for index, logits, loss in self.logits(clips, batch_size):
-            name, text = clips.samples[index].name, decoder.decode(logits)
-            results.append(scoring.score_clip(name, transcripts[index], text, loss, bool(leaked[index])))
-            network_writes = network_writes or bool(greedy.decode(logits))
+            sample = clips.samples[index]
+            result = scoring.score_clip(
+                sample.name, sample.transcript, decoder.decode(logits), loss, bool(leaked[index])
+            )
+            audio_id = f"{clips.content_ids[index]:016x}"
+            results.append(dataclasses.replace(result, speaker=sample.speaker, audio_id=audio_id))
+            greedy_texts.append(greedy.decode(logits))
         warnings = []
         if not any(result.res for result in results):
-            cause = _WHY_THE_SCORER_WRITES_NOTHING if network_writes else scoring.WHY_NOTHING_IS_WRITTEN
+            cause = _WHY_THE_SCORER_WRITES_NOTHING if any(greedy_texts) else scoring.WHY_NOTHING_IS_WRITTEN
             warnings.append(f"Every result on {clips.name} is empty. {cause}")
         if notice := narrow_band_notice(clips.name, clips.bandwidth_hz, trained_on.bandwidth_hz):
             warnings.append(notice)
+        evaluation = pooled(clips.name, results, decoder)
+        details = detail(
+            results,
+            decoder.alphabet,
+            evaluation.has_words,
+            trained_on.unseen_words(transcripts),
+            greedy_texts=() if isinstance(decoder, GreedyDecoder) else greedy_texts,
+        )
         return dataclasses.replace(
-            pooled(clips.name, results, decoder),
+            evaluation,
+            details=details,
             left_out=clips.left_out,
             seen_by_scorer=decoder.seen_sentences(transcripts),
             warnings=warnings,

@@ -14,6 +14,7 @@ from rapidfuzz.distance import Levenshtein
 from deepspeech_tf import files
 from deepspeech_tf.checkpoints.runlog import finite_or_null
 from deepspeech_tf.console import count
+from deepspeech_tf.inference.details import Details, format_details
 
 # Letters of the scripts that put no space between words. The first class is Thai, Lao, Khmer, Burmese and their kin.
 _UNSPACED_LETTER = r"[\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}]"
@@ -38,6 +39,8 @@ class ClipResult:
     cer: float
     wer: float
     trained_on: bool = False
+    speaker: str = ""
+    audio_id: str = ""  # equal for copies of the same audio
 
 
 def score_clip(name: str, reference: str, result: str, loss: float, trained_on: bool = False) -> ClipResult:
@@ -68,6 +71,7 @@ class Evaluation:
     left_out: int = 0  # clips of the file that were not scored, since the model was trained on them
     seen_by_scorer: int = 0  # transcripts that are in the scorer's text
     warnings: Sequence[str] = ()  # what makes the rates worse than they need be, each with its fix
+    details: Details | None = None  # of a test. Validation does without
 
     @property
     def wer(self) -> float:
@@ -135,13 +139,15 @@ def ranked(clips: Sequence[ClipResult], by_cer: bool) -> list[ClipResult]:
 
 
 def format_report(evaluation: Evaluation, shown: int) -> str:
-    """DeepSpeech's summary line and our notes, then `shown` each of the best, the median and the worst clips."""
+    """DeepSpeech's summary line, our notes and details, then `shown` each of the best, median and worst clips."""
     rates = ("WER", "CER") if evaluation.has_words else ("CER", "WER")
 
     def figures(result: Evaluation | ClipResult) -> str:
         return ", ".join(f"{name}: {getattr(result, name.lower()):f}" for name in (*rates, "loss"))
 
     lines = [f"Test on {evaluation.file} - {figures(evaluation)}", *caveats(facts(evaluation))]
+    if evaluation.details:
+        lines += ["", format_details(evaluation.details)]
     if not shown:
         return "\n".join(lines)
     rule, clips = "-" * 80, evaluation.clips
@@ -155,9 +161,13 @@ def format_report(evaluation: Evaluation, shown: int) -> str:
 
 
 def write_results(path: str, evaluations: Sequence[Evaluation]) -> None:
-    """One list of all clips, as DeepSpeech wrote it. So each clip carries the facts of its set."""
+    """One list of all clips, as DeepSpeech wrote it. So each clip carries the facts of its set.
+
+    The details are too long to repeat, so only the first clip of a set has them.
+    """
     clips = []
     for evaluation in evaluations:
         about = facts(evaluation)
-        clips += [{**dataclasses.asdict(clip), "set": about} for clip in evaluation.clips]
+        first, *rest = ({**dataclasses.asdict(clip), "set": about} for clip in evaluation.clips)
+        clips += [{**first, "details": evaluation.details and dataclasses.asdict(evaluation.details)}, *rest]
     files.write_text(path, json.dumps(finite_or_null(clips), ensure_ascii=False, indent=2) + "\n", files.TEST_RESULTS)

@@ -7,10 +7,12 @@ from typing import Any
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.draft import Draft
 from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.devices.runtime import kernel_name
 from deepspeech_tf.inference import scoring
+from deepspeech_tf.inference.comparison import paired_counts
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.tools.report.run import read_runs
 from deepspeech_tf.training.engine import Engine
@@ -40,6 +42,7 @@ def record_start(folder: Path, engine: Engine) -> None:
         encoder=setup.spec.base
         and {name: getattr(setup.spec.base, name) for name in ("name", "revision", "sha256", "licence")},
         train_clips=len(setup.train_clips),
+        model_labelled_clips=sum(isinstance(sample, Draft) for sample in setup.train_clips.samples),
         train_audio_seconds=float(setup.train_clips.seconds.sum()),
         sets=sets,
         warnings=[runtime.warning] if runtime.warning else [],
@@ -106,5 +109,7 @@ def record_test(folder: Path, evaluation: Evaluation, checkpoint: str, decoder: 
         wer=evaluation.wer,
         cer=evaluation.cer,
         notes=[*scoring.caveats(about), *evaluation.warnings],
+        details=evaluation.details and dataclasses.asdict(evaluation.details),
+        paired=dataclasses.asdict(paired_counts(evaluation.clips)),
         worst=[dataclasses.asdict(clip) for clip in evaluation.clips[::-1][:_WORST_CLIPS_RECORDED]],
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deepspeech_tf import __version__, files
 from deepspeech_tf.checkpoints import runlog
-from deepspeech_tf.tools.report import curves, results, settings
+from deepspeech_tf.tools.report import curves, results, scores, settings
 from deepspeech_tf.tools.report.markup import Markup, note, tag
 from deepspeech_tf.tools.report.run import Run, read_runs
 from deepspeech_tf.tools.report.style import STYLE
@@ -40,6 +40,8 @@ def render(runs: Sequence[Run]) -> str:
         curves.curves(runs),
         curves.time_spent(runs),
         results.tests(runs),
+        scores.comparison(runs),
+        scores.details(runs),
         results.worst_clips(runs),
         settings.machines(runs),
         settings.options(runs),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 
 from deepspeech_tf.console import count
-from deepspeech_tf.tools.report import figures
+from deepspeech_tf.tools.report import figures, scores
 from deepspeech_tf.tools.report.differences import marked
 from deepspeech_tf.tools.report.figures import number
 from deepspeech_tf.tools.report.markup import Markup, card, folded, join, keyed, note, section, table, tag
@@ -40,7 +40,11 @@ def _flattery(sets: Sequence[Entry]) -> list[str]:
 def _rate_tile(role: str, rates: dict[str, object], sets: Sequence[Entry], source: str) -> Markup | None:
     first, second = ("CER", "WER") if any(each.get("has_words") is False for each in sets) else ("WER", "CER")
     label = ", ".join([f"{role} {first}", *_flattery(sets)])
-    return _tile(label, figures.percent(rates[first]), f"{second} {figures.percent(rates[second])}, {source}")
+    remark = f"{second} {figures.percent(rates[second])}, {source}"
+    detailed = figures.mapping(figures.mapping(sets[0].get("details")).get("rates")) if sets else {}
+    if (interval := scores.interval(detailed.get(first.lower()))) != figures.UNKNOWN:
+        remark = f"95% interval {interval}; {remark}"
+    return _tile(label, figures.percent(rates[first]), remark)
 
 
 def _tiles(run: Run) -> Iterator[Markup | None]:
@@ -89,6 +93,8 @@ def _concerns(run: Run) -> Iterator[str]:
     yield from figures.strings(run.start.get("warnings"))
     for key in ("warnings", "hint", "outliers"):
         yield from filter(None, figures.strings((run.stop or {}).get(key)))
+    for entry in run.self_training[-1:]:
+        yield from figures.strings(entry.get("note"))
     if lost := len(run.epochs) - len(run.values("train_loss")):
         yield f"The training loss was not finite in {count(lost, 'epoch')}. Try a lower --learning_rate."
     if clips := run.peak("nonfinite_clips"):

@@ -26,6 +26,7 @@ class Run:
     phases: list[Entry]
     tests: list[Entry]  # the latest for each file and decoder; `outdated` if training went on after it
     averages: list[Entry]
+    self_training: list[Entry]
     stop: Entry | None  # None if training is going on, or was killed
 
     @property
@@ -88,6 +89,7 @@ def _run(record: runlog.RunRecord, name: str, position: int) -> Run:
         phases=record.events("phases"),
         tests=list(tests.values()),
         averages=[entry for entry in record.events("average") if number(entry.get("epoch")) is not None],
+        self_training=record.events("self_training"),
         stop=stop,
     )
 

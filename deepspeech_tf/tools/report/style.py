@@ -24,10 +24,11 @@ section > .note, .card > .note { margin: 10px 0 0; }
 section > .note + .card, .card + .card, details > .card { margin-top: 12px; }
 .card { margin: 0; padding: 14px 18px; background: var(--card); border: 1px solid var(--rule);
   border-radius: 10px; break-inside: avoid; min-width: 0; }
-.tiles, .charts, .pair { display: grid; gap: 12px; }
+.tiles, .charts, .pair, .columns { display: grid; gap: 12px; }
 .tiles { grid-template-columns: repeat(auto-fit, minmax(160px, 1fr)); }
 .charts, .pair { grid-template-columns: repeat(auto-fill, minmax(min(400px, 100%), 1fr)); }
-.tiles > .card, .charts > .card, .pair > .card { margin: 0; }
+.columns { grid-template-columns: repeat(auto-fit, minmax(min(280px, 100%), 1fr)); margin: 12px 0; }
+.tiles > .card, .charts > .card, .pair > .card, .columns > .card { margin: 0; }
 .tile > * { display: block; }
 .tile strong { font-size: 27px; letter-spacing: -.02em; }
 .attention { margin-top: 12px; padding: 10px 16px; background: var(--warn); border-left: 4px solid #e0a100;
