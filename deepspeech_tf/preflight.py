@@ -30,6 +30,7 @@ _NEEDS = {
     "metrics_files": "train_files",
     "average_best": "dev_files",
     "best_by": "dev_files",
+    "scorer_text": "dev_files",
 }
 _NEEDS_CHOICE = {
     "weight_decay": ("optimizer", ("adamw", "novograd", "muon")),
@@ -56,6 +57,9 @@ def check(config: Config) -> tuple[Config, list[Listing]]:
                 "--load_checkpoint_dir, with a folder as --save_checkpoint_dir."
             )
         files.require_writable(config.save_dir, flag, folder=True)
+        for path in config.decoding.scorer_text:
+            if not os.path.isfile(path):
+                raise UserError(f"--scorer_text: {path} is not a file. Check the path.")
         augment.check(config.augmentation, config.features)
         if config.checkpoints.load_evaluate == "best" and not data.dev_files:
             raise UserError("--load_evaluate best needs --dev_files to choose the best by. Add them, or leave it out.")

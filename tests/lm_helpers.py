@@ -25,7 +25,8 @@ def write_alphabet(folder, alphabet=ENGLISH):
 
 
 def make_scorer(folder, sentences=SENTENCES, alphabet=ENGLISH, **options):
-    """Returns the scorer's path and the model in it."""
+    """Returns the scorer's path and the model in it. Its vocabulary is closed, unless the options say otherwise."""
+    options = {"closed_vocabulary": True, **options}
     text, output = folder / "text.txt", folder / "made.scorer"
     text.write_text("\n".join(sentences), encoding="utf-8")
     labels = "" if alphabet.bytes_mode else str(write_alphabet(folder, alphabet))
@@ -51,6 +52,11 @@ def spoken(transcript, alphabet=ENGLISH, margin=12.0, noise=0.0, seed=0):
     logits = np.random.default_rng(seed).normal(0, noise, (len(path), alphabet.num_classes))
     logits[np.arange(len(path)), path] += margin
     return logits.astype(np.float32)
+
+
+def misheard(said, heard, alphabet=ENGLISH):
+    """Logits in which `heard` is a little likelier than `said`, which has as many labels."""
+    return np.maximum(spoken(said, alphabet, margin=13.5), spoken(heard, alphabet, margin=14))
 
 
 def searched(decoder, logits):

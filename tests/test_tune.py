@@ -17,14 +17,16 @@ from corpora import TINY, demo_rows, events, make_csv, stored
 from deepspeech_tf import files
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.config.scorer import Weights
 from deepspeech_tf.config.tune import TuneOptions
 from deepspeech_tf.data.alphabet import ENGLISH
+from deepspeech_tf.decoding import tuning
 from deepspeech_tf.decoding.lm.load import load_scorer
-from deepspeech_tf.decoding.lm.scorer import store_weights
+from deepspeech_tf.decoding.lm.scorer import Tuning, store_weights
+from deepspeech_tf.decoding.tuning import Rates, find_middle
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.tools.tuning import process, scorer_weights, trial_options
+from deepspeech_tf.tools.tuning import process, trial_options
 from deepspeech_tf.tools.tuning.scorer import output_for, store
-from deepspeech_tf.tools.tuning.scorer_weights import find_middle
 from deepspeech_tf.tools.tuning.space import read_space
 from deepspeech_tf.tools.tuning.trials import result_of
 from helpers import script
@@ -64,7 +66,7 @@ def test_storing_weights_changes_only_their_bytes(tmp_path):
     link.symlink_to(path)
     path.chmod(0o640)
     in_use = load_scorer(str(path), ENGLISH)
-    store_weights(str(link), 2.125, -0.7, str(link))
+    store_weights(str(link), Weights(2.125, -0.7), str(link))
     assert path.read_bytes() == expected.read_bytes()
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
@@ -72,7 +74,7 @@ def test_storing_weights_changes_only_their_bytes(tmp_path):
 
     path.write_bytes(cut := expected.read_bytes()[:300])
     with pytest.raises(UserError, match="cannot be read as a scorer"):
-        store_weights(str(path), 1, 1, str(path))
+        store_weights(str(path), Weights(1, 1), str(path))
     assert path.read_bytes() == cut
     assert not list(tmp_path.glob(".*.partial"))
 
@@ -89,21 +91,22 @@ def test_tuned_scorer_gives_the_promised_error_rate(tmp_path):
         return Evaluation("", [score_clip("", text, decoder.decode(logits), 0) for text, logits in heard]).wer
 
     before = wer()
-    choice = scorer_weights.choose(heard, decoder_for(path, beam_width=32), TuneOptions(n_trials=24), 16)
-    account = store(choice, str(path), str(path))
-    assert (choice.before, choice.after) == (before, wer())
-    assert choice.after < min(before, choice.greedy) / 2
-    assert f"{before:.2%} with lm_alpha 9, lm_beta -9" in account
-    assert f"{wer():.2%} with lm_alpha {load_scorer(str(path), ENGLISH).alpha:g}," in account
+    choice = tuning.choose(heard, decoder_for(path, beam_width=32), TuneOptions(n_trials=24), 16)
+    account = store(choice, load_scorer(str(path), ENGLISH), str(path), Tuning())
+    assert (choice.before.wer, choice.after.wer) == (before, wer())
+    assert choice.after.wer < min(before, choice.greedy.wer) / 2
+    assert f"{choice.before} with lm_alpha 9, lm_beta -9" in account
+    assert f"{choice.after} with lm_alpha {load_scorer(str(path), ENGLISH).weights.alpha:g}," in account
 
     poor = TuneOptions(n_trials=2, lm_beta_min=-50, lm_beta_max=-40)
-    again = scorer_weights.choose(heard, decoder_for(path, beam_width=32), poor, 16)
+    again = tuning.choose(heard, decoder_for(path, beam_width=32), poor, 16)
     assert again.new == again.old == choice.new
 
 
 def store_choice(path):
-    choice = scorer_weights.Choice("wer", (1, 1), (2.5, -1), 0.3, 0.2, 0.1)
-    return store(choice, str(path), output_for(load_scorer(str(path), ENGLISH)))
+    choice = tuning.Choice("wer", Weights(1, 1), Weights(2.5, -1), Rates(0.3, 0.1), Rates(0.2, 0.1), Rates(0.1, 0.1))
+    scorer = load_scorer(str(path), ENGLISH)
+    return store(choice, scorer, output_for(scorer), Tuning())
 
 
 def test_a_moved_scorer_of_ours_takes_the_weights_and_a_foreign_one_gets_a_copy(tmp_path):
@@ -111,7 +114,7 @@ def test_a_moved_scorer_of_ours_takes_the_weights_and_a_foreign_one_gets_a_copy(
     moved, foreign, copy = (tmp_path / name for name in ("moved.scorer", "theirs.scorer", "theirs.tuned.scorer"))
     moved.write_bytes(content)
     assert "Stored in" in store_choice(moved)
-    assert load_scorer(str(moved), ENGLISH).alpha == 2.5
+    assert load_scorer(str(moved), ENGLISH).weights.alpha == 2.5
 
     # OpenFst states more of an acceptor's properties than we do.
     content = content.replace(struct.pack("<Q", 0xA5A950001), struct.pack("<Q", 0xA5AA5A950001))
@@ -122,7 +125,7 @@ def test_a_moved_scorer_of_ours_takes_the_weights_and_a_foreign_one_gets_a_copy(
     copy.unlink()
     assert store_choice(foreign).endswith(f"--scorer_path {copy}")
     assert foreign.read_bytes() == content
-    assert load_scorer(str(copy), ENGLISH).beta == -1
+    assert load_scorer(str(copy), ENGLISH).weights.beta == -1
     assert output_for(load_scorer(str(copy), ENGLISH)) == str(copy)
 
 
@@ -148,7 +151,7 @@ def test_scorer_is_tuned_on_dev_files_and_only_with_a_warning_on_test_files(cli,
     flags = ("--checkpoint_dir", run, "--scorer_path", path, "--beam_width", 8, "--n_trials", 6, "--lm_beta_max", 0)
 
     result = cli("tune", *flags, "--dev_files", dev, "--test_files", tmp_path / "absent.csv", "--lm_alpha_max", 2)
-    scorer = load_scorer(str(path), alphabet)
+    scorer = load_scorer(str(path), alphabet).weights
     assert result.code == 0
     assert 0 < scorer.alpha <= 2 and scorer.beta <= 0
     assert f"lm_alpha {scorer.alpha:g}, lm_beta {scorer.beta:g}\nStored in" in result.out

@@ -26,7 +26,7 @@ def _build(invocation: Invocation) -> None:
 COMMAND = Command(
     "build_scorer",
     "Turn text into a .scorer, the language model of beam search.\n"
-    "The file is in DeepSpeech's format, so DeepSpeech's and Coqui's clients load it too.",
+    "It can spell words that the text lacks. DeepSpeech's and Coqui's clients load it too, and write only its words.",
     (ScorerOptions, TextOptions),
     _build,
 )

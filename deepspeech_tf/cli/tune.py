@@ -23,7 +23,7 @@ _FOR_WEIGHTS = {
     *options_by_name([DecodingOptions, DeviceOptions]),
     "dev_batch_size",
     "test_batch_size",
-} - {"algorithm", "train_files", "metrics_files", "limit_train", "reverse_train"}
+} - {"algorithm", "train_files", "metrics_files", "limit_train", "reverse_train", "scorer_text", "greedy", "hot_words"}
 
 
 def _warn_unused(names: list[str], when: str) -> None:
@@ -32,6 +32,8 @@ def _warn_unused(names: list[str], when: str) -> None:
 
 
 def _tune(invocation: Invocation) -> None:
+    from deepspeech_tf.decoding.run import kept_scorer
+
     options, given = invocation.section(TuneOptions), invocation.given
     if options.search_space:
         from deepspeech_tf.tools.tuning.search import search
@@ -39,7 +41,7 @@ def _tune(invocation: Invocation) -> None:
         _warn_unused([name for name in _FOR_WEIGHTS_ONLY if name in given], "with --search_space")
         own = options_by_name([TuneOptions])
         print(search({name: value for name, value in given.items() if name not in own}, options))
-    elif given.get("scorer_path"):
+    elif given.get("scorer_path") or kept_scorer(invocation.config()):
         from deepspeech_tf.tools.tuning.scorer import tune_scorer
 
         known = options_by_name(COMMAND.all_sections)
@@ -49,15 +51,15 @@ def _tune(invocation: Invocation) -> None:
     else:
         raise UserError(
             "Say what to tune. For training options, add --search_space FILE to the flags of `train`. "
-            "For a scorer's weights, give --scorer_path, --checkpoint_dir and --dev_files."
+            "For a scorer's weights, give --checkpoint_dir, --dev_files and, unless the run has its own, --scorer_path."
         )
 
 
 COMMAND = Command(
     "tune",
-    "Find the best training options, or a scorer's lm_alpha and lm_beta, on --dev_files.\n"
+    "Find the best training options, or a scorer's weights, on --dev_files.\n"
     "With --search_space it takes the flags of `train`, and runs its trials in --checkpoint_dir.\n"
-    "Without, it tunes --scorer_path for the model in --checkpoint_dir, and stores the weights.",
+    "Without, it tunes --scorer_path, or the own scorer of the run in --checkpoint_dir, and stores the weights.",
     [TuneOptions, *(section for section in train.COMMAND.sections if section is not InheritedOptions)],
     _tune,
     takes_train_flags=True,

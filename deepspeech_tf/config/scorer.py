@@ -1,15 +1,29 @@
 """The options of build_scorer, named as in DeepSpeech's generate_lm.py and generate_scorer_package."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deepspeech_tf.config.option import option
 
 # For an ARPA file, which stores none: those of DeepSpeech 0.9's English scorer, to two decimals.
 DEFAULT_ALPHA, DEFAULT_BETA = 0.93, 1.18
-# What `tune` finds for small models lies around these.
-_SMALL_MODEL_ALPHA, _SMALL_MODEL_BETA = 0.5, 1.0
 MAX_WEIGHT = 1000  # of alpha and beta, whose useful values lie between 0 and 5
 LARGE_TEXT_WORDS = 1_000_000
+
+
+class Weights(NamedTuple):
+    """Of a scorer. Each has the flag --lm_NAME. A closed vocabulary uses only the first two."""
+
+    alpha: float
+    beta: float
+    letter_alpha: float = 0.0
+    letter_beta: float = 0.0
+    unknown: float = 0.0
+
+
+# What `tune` finds for small texts lies around these.
+CLOSED_WEIGHTS = Weights(0.5, 1.0)
+OPEN_WEIGHTS = Weights(0.5, 0.5, 0.1, 0.8)
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,9 @@ class ScorerOptions:
     )
     arpa: str = option("", "An ARPA model to package, in place of --text.", path=True)
     output: str = option("", "The .scorer file to write.", path=True, aliases=("package",))
+    closed_vocabulary: bool = option(
+        False, "Write only the words of the text, as DeepSpeech's clients do. By default new words are spelt out."
+    )
     keep_spaces: bool = option(
         False, "In bytes mode, model the spaces of Chinese or Thai text, which are otherwise left to the network."
     )
@@ -38,16 +55,18 @@ class ScorerOptions:
         f"Default: 1 for a text of over {LARGE_TEXT_WORDS:,} words, else 0.",
         minimum=0,
     )
-    default_alpha: float = option(
-        _SMALL_MODEL_ALPHA,
-        "Weight of the language model, stored in the scorer.",
+    default_alpha: float | None = option(
+        None,
+        f"Weight of the language model, stored in the scorer. Default: {OPEN_WEIGHTS.alpha:g}, or "
+        f"{CLOSED_WEIGHTS.alpha:g} with --closed_vocabulary.",
         minimum=0,
         maximum=MAX_WEIGHT,
         aliases=("lm_alpha",),
     )
-    default_beta: float = option(
-        _SMALL_MODEL_BETA,
-        "Bonus for each word, stored in the scorer.",
+    default_beta: float | None = option(
+        None,
+        f"Bonus for each word, stored in the scorer. Default: {OPEN_WEIGHTS.beta:g}, or {CLOSED_WEIGHTS.beta:g} with "
+        "--closed_vocabulary.",
         minimum=-MAX_WEIGHT,
         maximum=MAX_WEIGHT,
         aliases=("lm_beta",),

@@ -14,7 +14,7 @@ class TuneOptions:
     """Tuning"""
 
     search_space: str = option(
-        "", "YAML file of the training options to vary. Without it, the weights of --scorer_path are tuned.", path=True
+        "", "YAML file of the training options to vary. Without it, the weights of the scorer are tuned.", path=True
     )
     algorithm: str = option(
         "random",
@@ -23,12 +23,13 @@ class TuneOptions:
     )
     objective: str = option(
         "",
-        "The dev figure to lower. Default: in a search --best_by if given, else wer; cer for a scorer of characters.",
+        "The dev figure to lower. Default: in a search --best_by if given, else wer. For a scorer: wer and cer "
+        "together, wer if its vocabulary is closed, and cer if it is of characters.",
         choices=("wer", "cer", "loss"),
     )
     n_trials: int | None = option(
         None,
-        f"Settings to try. Default: {SEARCH_TRIALS} of --search_space, or {WEIGHT_TRIALS} pairs of weights.",
+        f"Settings to try. Default: {SEARCH_TRIALS} of --search_space, or {WEIGHT_TRIALS} sets of weights.",
         minimum=1,
         aliases=("max_trials",),
     )

@@ -33,13 +33,26 @@ class Search(ABC):
 
 class Decoder(ABC):
     alphabet: Alphabet
-    description: str  # such as "greedy decoding"
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """Such as "greedy decoding"."""
+
+    @property
+    def identity(self) -> str:
+        """The same for decoders that decode alike, hot words aside, wherever their files lie."""
+        return self.description
 
     @abstractmethod
     def start(self) -> Search: ...
 
     def unknown_words(self, transcripts: Iterable[str]) -> Counter[str]:
         """The words of `transcripts` that this decoder can never write, with how often each occurs."""
+        return Counter()
+
+    def lacking_words(self, transcripts: Iterable[str]) -> Counter[str]:
+        """Those that its scorer's text lacks, whether or not it can spell them."""
         return Counter()
 
     def seen_sentences(self, transcripts: Iterable[str]) -> int:

@@ -1,17 +1,21 @@
-"""CTC prefix beam search, with DeepSpeech's scoring."""
+"""CTC prefix beam search: with DeepSpeech's scoring, or with a scorer that can spell new words."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from deepspeech_tf.config.scorer import Weights
+from deepspeech_tf.console import count
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding import kernels, spacing
 from deepspeech_tf.decoding.base import Decoder, Hypothesis, Search
-from deepspeech_tf.decoding.lexicon import free_lexicon, scorer_lexicon
+from deepspeech_tf.decoding.hot_words import automaton
+from deepspeech_tf.decoding.lexicon import free_lexicon, scorer_lexicon, word_shapes
 from deepspeech_tf.decoding.lm import kenlm
 from deepspeech_tf.decoding.lm.ngrams import BEGIN, MAX_ORDER
-from deepspeech_tf.decoding.lm.scorer import Scorer, stored_form
+from deepspeech_tf.decoding.lm.scorer import Scorer, letter_names, stored_form, word_ending
 from deepspeech_tf.decoding.seen import count_seen
 from deepspeech_tf.errors import UserError
 
@@ -23,6 +27,15 @@ _LEADING_SILENCE = float(np.log(0.999))  # the search starts once the blank is l
 # _OPEN_FRAMES and _OPEN_LABELS old become final, and prefixes that disagree with them leave the beam.
 _SETTLE_EVERY, _OPEN_FRAMES, _OPEN_LABELS = 100, 500, 50
 
+# A search that can write any word needs no label that is less likely than this, and no prefix that far behind.
+_LEAST_LOG_PROB, _MARGIN = -9.0, 14.0
+
+
+def _model(binary: kenlm.KenlmBinary | None, alpha: float, beta: float) -> kernels.LanguageModel:
+    if binary is None:  # read-only like a scorer's, so that one compiled search serves both
+        return kernels.LanguageModel(np.frombuffer(b"", "<u8"), np.zeros(0, kenlm.TABLE), 0.0, 0.0)
+    return kernels.LanguageModel(binary.blocks, binary.tables, float(alpha), float(beta))
+
 
 class BeamDecoder(Decoder):
     def __init__(
@@ -30,31 +43,83 @@ class BeamDecoder(Decoder):
         alphabet: Alphabet,
         width: int,
         scorer: Scorer | None = None,
-        alpha: float | None = None,
-        beta: float | None = None,
+        weights: Weights | None = None,
         cutoff_prob: float = 1.0,
         cutoff_top_n: int = 300,
+        hot_words: Mapping[str, float] | None = None,
     ) -> None:
-        """`alpha` and `beta` default to the scorer's. Raises UserError if it does not fit the alphabet."""
-        self.alphabet, self.width, self.scorer = alphabet, width, scorer
+        """`weights` default to the scorer's. Raises UserError if it does not fit the alphabet."""
+        self.alphabet, self.width, self.scorer, self._hot_words = alphabet, width, scorer, hot_words or {}
         self._cutoff_prob, self._cutoff_top_n = cutoff_prob, cutoff_top_n
-        self.description = f"beam search of width {width}"
+        self.weights = weights or (scorer.weights if scorer else Weights(0.0, 0.0))
+        self.lexicon = scorer_lexicon(scorer, alphabet) if scorer else free_lexicon(alphabet)
+        self._hot = automaton(self._hot_words, alphabet)
+        self._shapes, self._letters = np.zeros((0, 0), np.int32), np.zeros(0, np.int32)
+
+        self.empty = np.zeros(1, kernels.PREFIX)  # the prefix that a search starts from
+        empty = self.empty[0]
+        empty["label_score"], empty["key"] = -np.inf, 0x2545F4914F6CDD1D
+        empty["label"] = empty["next_word"] = empty["context"] = empty["letters"] = -1
+        if alphabet.space is not None:
+            empty["hot_state"] = self._hot.targets[0, self._hot.columns[alphabet.space]]
+        if scorer:
+            empty["context"][0] = scorer.ngrams.word_numbers([BEGIN])[0]
+        if scorer and scorer.letters:
+            self._shapes = word_shapes(alphabet, self.lexicon.by_character)
+            self._letters = scorer.letters.word_numbers(letter_names(alphabet)).astype(np.int32)
+            start = scorer.letters.word_numbers([*word_ending(alphabet), BEGIN])
+            empty["letters"][: len(start)] = start
+        self.scoring = self._scoring()
         self.spacing_check = None
-        if scorer is None:
-            self.lexicon = free_lexicon(alphabet)
-            # Read-only like a scorer's, so that one compiled search serves both.
-            self.model = kernels.LanguageModel(np.frombuffer(b"", "<u8"), np.zeros(0, kenlm.TABLE), 0.0, 0.0)
-            self.description += " with no scorer"
-            self.first_word = -1
-        else:
-            alpha = float(scorer.alpha if alpha is None else alpha)
-            beta = float(scorer.beta if beta is None else beta)
-            self.lexicon = scorer_lexicon(scorer, alphabet)
-            self.model = kernels.LanguageModel(scorer.ngrams.blocks, scorer.ngrams.tables, alpha, beta)
-            self.description += f" with {scorer.name} (alpha {alpha:.4g}, beta {beta:.4g})"
-            self.first_word = int(scorer.ngrams.word_numbers([BEGIN])[0])
-            if self._needs_spaces(scorer):
-                self.spacing_check = spacing.SpacingCheck(alphabet, scorer.name)
+        if scorer and self._needs_spaces(scorer):
+            self.spacing_check = spacing.SpacingCheck(alphabet, scorer.name)
+
+    @property
+    def can_spell(self) -> bool:
+        return len(self._shapes) > 0
+
+    @property
+    def description(self) -> str:
+        scorer = "no scorer"
+        if self.scorer:
+            scorer = f"{self.scorer.name} (alpha {self.weights.alpha:.4g}, beta {self.weights.beta:.4g})"
+        hot_words = f", and {count(len(self._hot_words), 'hot word')}" if self._hot_words else ""
+        return f"beam search of width {self.width} with {scorer}{hot_words}"
+
+    @property
+    def identity(self) -> str:
+        sizes = self.scorer.ngrams.tables["entries"].tolist() if self.scorer else []
+        return f"beam search with n-grams {sizes} and weights {list(self.weights)}"
+
+    def _scoring(self) -> kernels.Scoring:
+        scorer, weights, space = self.scorer, self.weights, self.alphabet.space
+        letters = _model(scorer.letters if scorer else None, weights.letter_alpha, weights.letter_beta)
+        boost = max([0.0, *self._hot_words.values()])
+        return kernels.Scoring(
+            self.lexicon.first_arcs,
+            self.lexicon.arcs,
+            _model(scorer.ngrams if scorer else None, weights.alpha, weights.beta),
+            kernels.Speller(letters, self._letters, self._shapes, float(weights.unknown)),
+            self._hot,
+            -1 if space is None else space,
+            most_label_bonus=float(max(weights.letter_beta if self.can_spell else weights.beta, 0) + boost),
+            least_log_prob=_LEAST_LOG_PROB - boost if self.can_spell else -np.inf,
+            margin=_MARGIN + boost if self.can_spell else np.inf,
+        )
+
+    def variant(self, weights: Weights, width: int, closed: bool = False) -> "BeamDecoder":
+        """A copy that shares the lexicon, which takes long to build for a large scorer."""
+        variant = copy.copy(self)
+        variant.weights, variant.width = weights, width
+        if closed:
+            variant._shapes = self._shapes[:0]
+        variant.scoring = variant._scoring()
+        return variant
+
+    def shortened(self, logits: np.ndarray) -> np.ndarray:
+        """With one frame for each stretch in which no label is worth trying. It decodes alike, and faster."""
+        sounding = self.log_probs(logits)[:, :-1].max(axis=1) >= self.scoring.least_log_prob
+        return logits[sounding | np.roll(sounding, 1)]
 
     def _needs_spaces(self, scorer: Scorer) -> bool:
         if not scorer.bytes_mode:
@@ -62,19 +127,24 @@ class BeamDecoder(Decoder):
         # In bytes mode: does the space often follow a Chinese or Thai character?
         space, *characters = scorer.ngrams.word_numbers([" ", *spacing.SAMPLE_CHARACTERS]).astype(np.int32)
         contexts = np.array([[each, *[-1] * (MAX_ORDER - 2)] for each in characters if each], np.int32)
-        model = self.model._replace(alpha=1.0, beta=0.0)
+        model = _model(scorer.ngrams, 1.0, 0.0)
         return sum(np.exp(kernels.word_bonus(model, context, space)) for context in contexts) > 0.15 * len(contexts)
 
     def _scorer_words(self, text: str) -> list[str]:
         """Text as the scorer's n-grams divide it."""
         if self.alphabet.bytes_mode:
             return list(text)
+        if self.alphabet.space is None:
+            return spacing.split_labels(text, self.alphabet)
         return spacing.split_characters(text) if self.lexicon.by_character else text.split()
 
     def start(self) -> "BeamSearch":
         return BeamSearch(self)
 
     def unknown_words(self, transcripts: Iterable[str]) -> Counter[str]:
+        return Counter() if self.can_spell else self.lacking_words(transcripts)
+
+    def lacking_words(self, transcripts: Iterable[str]) -> Counter[str]:
         if self.scorer is None:
             return Counter()
         words = Counter(word for transcript in transcripts for word in transcript.split())
@@ -115,11 +185,9 @@ class BeamDecoder(Decoder):
 class BeamSearch(Search):
     def __init__(self, decoder: BeamDecoder) -> None:
         self._decoder = decoder
-        self._work = kernels.Workspace.of(decoder.width)
+        self._work = kernels.Workspace.of(decoder.width, decoder.alphabet.blank)
         self._beam = np.zeros(decoder.width, kernels.PREFIX)
-        empty = self._beam[0]
-        empty["label_score"], empty["label"], empty["next_word"], empty["context"] = -np.inf, -1, -1, -1
-        empty["key"], empty["context"][0] = 0x2545F4914F6CDD1D, decoder.first_word
+        self._beam[:1] = decoder.empty
         self._steps = np.zeros(1, kernels.STEP)
         self._size = self._used = 1
         self._frame, self._started = 0, False
@@ -133,7 +201,7 @@ class BeamSearch(Search):
             if self._decoder.spacing_check:
                 self._decoder.spacing_check.feed(logits[:room])
             logits = logits[room:]
-            if self._frame % _SETTLE_EVERY == 0:
+            if self._frame % _SETTLE_EVERY == 0 and self._frame >= _OPEN_FRAMES:
                 self._settle()
 
     def _advance(self, log_probs: np.ndarray) -> None:
@@ -149,16 +217,7 @@ class BeamSearch(Search):
             grown[: self._used] = self._steps[: self._used]
             self._steps = grown
         self._size, self._used = kernels.advance(
-            log_probs,
-            self._frame,
-            self._beam,
-            self._size,
-            self._steps,
-            self._used,
-            decoder.lexicon.first_arcs,
-            decoder.lexicon.arcs,
-            decoder.model,
-            self._work,
+            log_probs, self._frame, self._beam, self._size, self._steps, self._used, decoder.scoring, self._work
         )
         self._frame += len(log_probs)
 
@@ -180,9 +239,7 @@ class BeamSearch(Search):
         self._size, self._used = kernels.keep_descendants(steps, root, beam, np.zeros(len(steps), np.int32))
 
     def best(self) -> Hypothesis:
-        decoder, lexicon = self._decoder, self._decoder.lexicon
-        beam, space = self._beam[: self._size], decoder.alphabet.space or 0
-        index, score = kernels.best_ending(beam, lexicon.first_arcs, lexicon.arcs, decoder.model, space)
+        index, score = kernels.best_ending(self._beam[: self._size], self._decoder.scoring, self._work)
         steps = self._steps[self._path(index)]
         labels = (*self._settled_labels, *steps["label"].tolist())
         return Hypothesis(labels, (*self._settled_frames, *steps["frame"].tolist()), score)

@@ -22,13 +22,17 @@ PREFIX = np.dtype(
         ("label_score", np.float64),  # and from those that end with `label`
         ("bonus", np.float64),  # what the language model added for `label`
         ("next_bonus", np.float64),  # what it would add for `next_word`; kept since look-ups are slow
+        ("spelt", np.float64),  # the letters' model's log probability of the unfinished word
         ("key", np.int64),  # a hash of the labels
         ("parent_key", np.int64),  # and of all but the last
         ("label", np.int32),
-        ("state", np.int32),  # in the lexicon
+        ("state", np.int32),  # in the lexicon; -1 within a word that it lacks
+        ("shape", np.int32),  # the row of Speller.shapes
+        ("hot_state", np.int32),
         ("step", np.int32),  # the index of its last STEP
         ("next_word", np.int32),
         ("context", np.int32, MAX_ORDER - 1),  # the last words, latest first; -1 where there are no more
+        ("letters", np.int32, MAX_ORDER - 1),  # the last letters, likewise
     ],
     align=True,
 )
@@ -41,6 +45,38 @@ class LanguageModel(NamedTuple):
     tables: np.ndarray
     alpha: float
     beta: float
+
+
+class Speller(NamedTuple):
+    """What lets the search leave the lexicon. `shapes` is empty for a closed vocabulary."""
+
+    letters: LanguageModel
+    numbers: np.ndarray  # [labels]: each one's number in that model
+    shapes: np.ndarray  # [shapes, labels] -> the next shape. A word starts and ends at 0, and -1 forbids the label
+    unknown: float  # ln of the letters' model's share in a word's probability
+
+
+class HotWords(NamedTuple):
+    """An automaton that finds them in the labels. It has one state if there are none."""
+
+    columns: np.ndarray  # [labels] -> a column of `targets`
+    targets: np.ndarray  # [states, columns]
+    earned: np.ndarray  # [states]: the boost of the words that end here
+    lent: np.ndarray  # [states]: a share of the boost of a word that has begun, which keeps it in the beam
+
+
+class Scoring(NamedTuple):
+    """All that judges a label sequence, besides the network."""
+
+    first_arcs: np.ndarray  # see Lexicon
+    arcs: np.ndarray
+    words: LanguageModel
+    speller: Speller
+    hot: HotWords
+    space: int  # -1 if the alphabet has none
+    most_label_bonus: float  # that a label can get without ending a word
+    least_log_prob: float  # a label that is less likely in a frame is not tried there
+    margin: float  # a prefix that is so far behind the best leaves the beam
 
 
 @compiled
@@ -110,10 +146,8 @@ def _extend_left(model: LanguageModel, length: int, entry: int, key: int, word: 
 
 
 @compiled
-def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
-    """alpha x ln P(word | context) + beta."""
-    if word == 0:
-        return model.alpha * UNKNOWN_LOG_PROB + model.beta
+def _log_prob(model: LanguageModel, context: np.ndarray, word: int) -> float:
+    """ln P(word | context)."""
     order = len(model.tables)
     matched, entry, key = np.int64(1), np.int64(word), np.int64(word)
     while matched < order and context[matched - 1] >= 0:
@@ -138,9 +172,13 @@ def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
             table = model.tables[length - 1]
             at = table.start + entry * table.entry_bits
             log_prob += _weight(model.blocks, at + table.backoff_at, table.backoff_bits, table.backoff_bins)
-    if not math.isfinite(log_prob):
-        return model.alpha * UNKNOWN_LOG_PROB + model.beta
-    return model.alpha * min(log_prob, 0.0) * math.log(10) + model.beta
+    return min(log_prob, 0.0) * math.log(10) if math.isfinite(log_prob) else UNKNOWN_LOG_PROB
+
+
+@compiled
+def word_bonus(model: LanguageModel, context: np.ndarray, word: int) -> float:
+    """alpha x ln P(word | context) + beta."""
+    return model.alpha * (_log_prob(model, context, word) if word else UNKNOWN_LOG_PROB) + model.beta
 
 
 @compiled
@@ -200,17 +238,143 @@ def _offer(heap: np.ndarray, size: int, score: float, bonus: float, source: int,
 
 
 class Workspace(NamedTuple):
-    """Room for one frame's work. Nothing in it outlasts the frame."""
+    """Room for one frame's work. Only the caches outlast the frame."""
 
     stayed: np.ndarray  # each prefix after the frame, if it gains no label
-    heap: np.ndarray  # the best candidates: a prefix, and the arc that it takes or -1
+    heap: np.ndarray  # the best candidates: a prefix, and the arc or label that it takes, or -1
     slots: np.ndarray
+    labels: np.ndarray  # those that are worth trying
+    word_cache: np.ndarray  # most prefixes end alike, and so ask the models the same
+    letter_cache: np.ndarray
 
     @classmethod
-    def of(cls, width: int) -> "Workspace":
+    def of(cls, width: int, labels: int) -> "Workspace":
         candidate = [("score", np.float64), ("bonus", np.float64), ("source", np.int32), ("arc", np.int32)]
         slots = np.empty(4 << width.bit_length(), np.int32)
-        return cls(np.empty(2 * width, PREFIX), np.empty(width, candidate), slots)
+        caches = np.zeros((2, 1024), [("key", np.int64), ("log_prob", np.float64)])
+        return cls(np.empty(2 * width, PREFIX), np.empty(width, candidate), slots, np.empty(labels, np.int32), *caches)
+
+
+@compiled
+def _cached_log_prob(cache: np.ndarray, model: LanguageModel, context: np.ndarray, word: int) -> float:
+    key = _child_key(np.int64(1 << 40), word)
+    for place in range(len(model.tables) - 1):
+        key = _child_key(key, context[place])
+    entry = cache[key & (len(cache) - 1)]
+    if entry.key != key:
+        entry.key, entry.log_prob = key, _log_prob(model, context, word)
+    return entry.log_prob
+
+
+@compiled
+def _push(context: np.ndarray, word: int) -> None:
+    for place in range(len(context) - 1, 0, -1):
+        context[place] = context[place - 1]
+    context[0] = word
+
+
+@compiled
+def _follow(prefix: Any, label: int, scoring: Scoring, work: Workspace) -> float:
+    """Move the prefix's states past `label`. Returns its bonus, which is -inf if it may not follow.
+
+    With a speller, a word adds alpha x ln (P(word | earlier words) + share x P(its letters | earlier letters)) + beta,
+    and each letter adds the letters' own alpha x ln P + beta. The letters of an unfinished word stand in for it.
+    """
+    hot, words, speller = scoring.hot, scoring.words, scoring.speller
+    before, prefix.hot_state = prefix.hot_state, hot.targets[prefix.hot_state, hot.columns[label]]
+    bonus = hot.earned[prefix.hot_state] + hot.lent[prefix.hot_state] - hot.lent[before]
+    state, word = np.int32(-1), np.int32(-1)
+    if prefix.state >= 0:
+        for number in range(scoring.first_arcs[prefix.state], scoring.first_arcs[prefix.state + 1]):
+            if scoring.arcs[number].label == label:
+                state, word = scoring.arcs[number].target, scoring.arcs[number].word
+                break
+    if not len(speller.shapes):
+        prefix.state = state
+        if word >= 0:
+            bonus += word_bonus(words, prefix.context, word)
+            _push(prefix.context, word)
+        return bonus if state >= 0 else -math.inf
+    if label == scoring.space and prefix.shape == 0 and word <= 0:  # it ends no word, so the network decides
+        return bonus
+    prefix.state, prefix.shape = state, speller.shapes[prefix.shape, label]
+    if prefix.shape < 0:
+        return -math.inf
+
+    letters, letter = speller.letters, speller.numbers[label]
+    log_prob = _cached_log_prob(work.letter_cache, letters, prefix.letters, letter)
+    bonus += (words.alpha + letters.alpha) * log_prob + letters.beta
+    prefix.spelt += log_prob
+    _push(prefix.letters, letter)
+    if prefix.shape == 0:
+        # The share falls as the earlier words make a known word likelier, as the probability of <unk> does.
+        table = words.tables[0]
+        alone = _weight(words.blocks, table.start, table.prob_bits, table.prob_bins) * math.log(10)
+        gain = speller.unknown + _cached_log_prob(work.word_cache, words, prefix.context, np.int32(0)) - alone
+        if word > 0:
+            gain = _log_add(gain, _cached_log_prob(work.word_cache, words, prefix.context, word) - prefix.spelt)
+        bonus += words.alpha * gain + words.beta
+        _push(prefix.context, np.int32(max(word, 0)))
+        prefix.state, prefix.spelt = 0, 0.0
+    return bonus
+
+
+@compiled
+def _goes_by_labels(scoring: Scoring) -> bool:
+    """If not, only the lexicon's arcs need be tried, which is faster."""
+    return len(scoring.speller.shapes) > 0 or len(scoring.hot.targets) > 1
+
+
+@compiled
+def _offer_labels(
+    log_probs: np.ndarray, labels: np.ndarray, beam: np.ndarray, chosen: int, least: float, scoring: Scoring,
+    work: Workspace,
+) -> int:  # fmt: skip
+    """Offer each prefix with each of `labels` after it, if that scores above `least`."""
+    heap, shapes, trial = work.heap, scoring.speller.shapes, len(work.heap)
+    worst = heap[0].score if chosen == len(heap) else least
+    for index in range(len(beam) - 1, -1, -1):  # a heap's better half is at its end
+        old = beam[index]
+        for label in labels:
+            score = (old.blank_score if label == old.label else old.score) + log_probs[label]
+            ends_word = len(shapes) > 0 and shapes[old.shape, label] == 0
+            if score + scoring.most_label_bonus <= worst and not ends_word:
+                continue
+            if work.slots[_slot(work.slots, beam, _child_key(old.key, label))] < 0:
+                work.stayed[trial] = beam[index]
+                bonus = _follow(work.stayed[trial], label, scoring, work)
+                if score + bonus > worst:
+                    chosen = _offer(heap, chosen, score + bonus, bonus, index, np.int64(label))
+                    worst = heap[0].score if chosen == len(heap) else least
+    return chosen
+
+
+@compiled
+def _offer_arcs(
+    log_probs: np.ndarray, likeliest: float, beam: np.ndarray, chosen: int, scoring: Scoring, work: Workspace
+) -> int:
+    """Offer each prefix with each arc that leaves its state. The language model is asked only if it could matter."""
+    heap, slots, model = work.heap, work.slots, scoring.words
+    worst = heap[0].score if chosen == len(heap) else -math.inf
+    for index in range(len(beam) - 1, -1, -1):
+        old = beam[index]
+        if old.score + likeliest + scoring.most_label_bonus <= worst:
+            continue
+        for number in range(scoring.first_arcs[old.state], scoring.first_arcs[old.state + 1]):
+            arc = scoring.arcs[number]
+            score = (old.blank_score if arc.label == old.label else old.score) + log_probs[arc.label]
+            bonus = model.beta if arc.word >= 0 else 0.0
+            if score + bonus <= worst or slots[_slot(slots, beam, _child_key(old.key, arc.label))] >= 0:
+                continue
+            if arc.word >= 0:
+                stayed = work.stayed[index]
+                if stayed.next_word != arc.word:
+                    stayed.next_word, stayed.next_bonus = arc.word, word_bonus(model, old.context, arc.word)
+                bonus = stayed.next_bonus
+            if score + bonus > worst:
+                chosen = _offer(heap, chosen, score + bonus, bonus, index, np.int64(number))
+                worst = heap[0].score if chosen == len(heap) else -math.inf
+    return chosen
 
 
 @compiled
@@ -228,9 +392,7 @@ def advance(
     size: int,
     steps: np.ndarray,
     used: int,
-    first_arcs: np.ndarray,
-    arcs: np.ndarray,
-    model: LanguageModel,
+    scoring: Scoring,
     work: Workspace,
 ) -> tuple[int, int]:
     """Take `beam[:size]` through log_probs [frames, classes]. Returns the new `size` and `used`.
@@ -238,19 +400,28 @@ def advance(
     `steps[:used]` is the history, and needs room for two more steps per frame and place in the beam.
     """
     heap, slots, width = work.heap, work.slots, len(beam)
-    most_bonus = max(model.beta, 0.0)
+    by_labels = _goes_by_labels(scoring)
     for row in range(len(log_probs)):
         frame, blank = first_frame + row, log_probs.shape[1] - 1
-        likeliest = -math.inf
+        likeliest, tried = -math.inf, 0
         for label in range(blank):
             likeliest = max(likeliest, log_probs[row, label])
+            if log_probs[row, label] >= scoring.least_log_prob:
+                work.labels[tried] = label
+                tried += 1
+        if not tried:
+            for index in range(size):
+                old = beam[index]
+                old.score = old.blank_score = old.score + log_probs[row, blank]
+                old.label_score = -math.inf
+            continue
         for slot in range(len(slots)):
             slots[slot] = -1
         for index in range(size):
             slots[_slot(slots, beam, beam[index].key)] = index
 
         # A prefix stays by a blank or by repeating its label, and is reached again from its parent.
-        chosen = np.int64(0)
+        best = -math.inf
         for index in range(size):
             work.stayed[index] = beam[index]
             old, new = beam[index], work.stayed[index]
@@ -267,47 +438,34 @@ def advance(
                         used += 1
                     new.label_score = _log_add(new.label_score, arriving)
             new.score = _log_add(new.blank_score, new.label_score)
-            chosen = _offer(heap, chosen, new.score, 0.0, index, np.int64(-1))
-
-        # New prefixes. Those that cannot enter the beam are dropped before the language model is asked.
-        worst = heap[0].score if chosen == width else -math.inf
-        for index in range(size - 1, -1, -1):  # a heap's better half is at its end
-            old = beam[index]
-            if old.score + likeliest + most_bonus <= worst:
-                continue
-            for number in range(first_arcs[old.state], first_arcs[old.state + 1]):
-                arc = arcs[number]
-                score = (old.blank_score if arc.label == old.label else old.score) + log_probs[row, arc.label]
-                bonus = model.beta if arc.word >= 0 else 0.0
-                if score + bonus <= worst or slots[_slot(slots, beam, _child_key(old.key, arc.label))] >= 0:
-                    continue
-                if arc.word >= 0:
-                    stayed = work.stayed[index]
-                    if stayed.next_word != arc.word:
-                        stayed.next_word, stayed.next_bonus = (
-                            arc.word,
-                            word_bonus(model, old.context, arc.word),
-                        )
-                    bonus = stayed.next_bonus
-                if score + bonus > worst:
-                    chosen = _offer(heap, chosen, score + bonus, bonus, index, np.int64(number))
-                    worst = heap[0].score if chosen == width else -math.inf
+            best = max(best, new.score)
+        chosen, least = np.int64(0), best - scoring.margin
+        for index in range(size):
+            if work.stayed[index].score >= least:
+                chosen = _offer(heap, chosen, work.stayed[index].score, 0.0, index, np.int64(-1))
+        if by_labels:
+            chosen = _offer_labels(log_probs[row], work.labels[:tried], beam[:size], chosen, least, scoring, work)
+        else:
+            chosen = _offer_arcs(log_probs[row], likeliest, beam[:size], chosen, scoring, work)
 
         for index in range(chosen):
             candidate = heap[index]
             work.stayed[width + index] = work.stayed[candidate.source]
             if candidate.arc >= 0:
-                new, arc = work.stayed[width + index], arcs[candidate.arc]
+                new = work.stayed[width + index]
+                if by_labels:
+                    new.label = candidate.arc
+                    _follow(new, new.label, scoring, work)
+                else:
+                    arc = scoring.arcs[candidate.arc]
+                    new.label, new.state = arc.label, arc.target
+                    if arc.word >= 0:
+                        _push(new.context, arc.word)
                 new.score = new.label_score = candidate.score
                 new.blank_score, new.bonus, new.next_word = -math.inf, candidate.bonus, -1
-                new.parent_key, new.key = new.key, _child_key(new.key, arc.label)
-                new.label, new.state = arc.label, arc.target
-                new.step = _add_step(steps, used, beam[candidate.source].step, arc.label, frame)
+                new.parent_key, new.key = new.key, _child_key(new.key, new.label)
+                new.step = _add_step(steps, used, beam[candidate.source].step, new.label, frame)
                 used += 1
-                if arc.word >= 0:
-                    for place in range(len(new.context) - 1, 0, -1):
-                        new.context[place] = new.context[place - 1]
-                    new.context[0] = arc.word
         size = int(chosen)
         for index in range(size):
             beam[index] = work.stayed[width + index]
@@ -315,20 +473,19 @@ def advance(
 
 
 @compiled
-def best_ending(
-    beam: np.ndarray, first_arcs: np.ndarray, arcs: np.ndarray, model: LanguageModel, space: int
-) -> tuple[int, float]:
+def best_ending(beam: np.ndarray, scoring: Scoring, work: Workspace) -> tuple[int, float]:
     """The index and score of the best prefix, once each unfinished word is scored as it stands."""
     best, best_score = 0, -math.inf
     for index in range(len(beam)):
-        prefix = beam[index]
-        score = prefix.score
-        if prefix.state:
-            word = np.int32(0)
-            for number in range(first_arcs[prefix.state], first_arcs[prefix.state + 1]):
-                if arcs[number].label == space and arcs[number].word > 0:
-                    word = arcs[number].word
-            score += word_bonus(model, prefix.context, word)
+        work.stayed[0] = beam[index]
+        prefix = work.stayed[0]
+        score, is_unfinished = prefix.score, prefix.state != 0 or prefix.shape != 0
+        if is_unfinished and scoring.space >= 0:
+            bonus = _follow(prefix, np.int32(scoring.space), scoring, work)
+            score += bonus if bonus > -math.inf else word_bonus(scoring.words, prefix.context, np.int32(0))
+        elif scoring.space >= 0 and prefix.label != scoring.space:  # a hot word ends here too
+            score += scoring.hot.earned[scoring.hot.targets[prefix.hot_state, scoring.hot.columns[scoring.space]]]
+        score -= scoring.hot.lent[prefix.hot_state]
         if score > best_score:
             best, best_score = index, score
     return best, best_score

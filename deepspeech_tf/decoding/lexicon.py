@@ -7,7 +7,7 @@ import numpy as np
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.lm.fst import WordTree
-from deepspeech_tf.decoding.lm.scorer import Scorer, require_space
+from deepspeech_tf.decoding.lm.scorer import Scorer, letter_names, require_space
 from deepspeech_tf.decoding.spacing import UNSPACED
 from deepspeech_tf.errors import UserError
 
@@ -34,13 +34,14 @@ def free_lexicon(alphabet: Alphabet) -> Lexicon:
 
 def _spell(tree: WordTree, alphabet: Alphabet) -> list[str]:
     """The tree's words, as the n-gram model must know them."""
-    letters = [chr(label + 1) for label in range(255)] if alphabet.bytes_mode else alphabet.labels
-    prefixes = [""]
+    letters, prefixes = letter_names(alphabet), [""]
     for source, label in zip(tree.sources.tolist(), tree.labels.tolist(), strict=True):
         prefixes.append(prefixes[source] + letters[label])
     words = [prefixes[arc + 1] for arc in np.flatnonzero(tree.ends_word).tolist()]
     if alphabet.bytes_mode:
         return [word.encode("latin-1").decode(errors="replace") for word in words]
+    if alphabet.space is None:
+        return words
     # The last label must be the space. If it is a letter here, the word keeps it and a mark that none has.
     return [word[:-1] if word.endswith(" ") else f"{word}\t" for word in words]
 
@@ -66,7 +67,8 @@ def _check_mode(scorer: Scorer, alphabet: Alphabet) -> None:
             f"{scorer.name} is a scorer of words, but the model predicts bytes (--bytes_output_mode). "
             "Make one for it with build_scorer --bytes_output_mode."
         )
-    require_space(alphabet)
+    if not scorer.letters:
+        require_space(alphabet)
 
 
 def _word_numbers(scorer: Scorer, alphabet: Alphabet) -> np.ndarray:
@@ -119,9 +121,25 @@ def scorer_lexicon(scorer: Scorer, alphabet: Alphabet) -> Lexicon:
     arcs["target"] = np.where(tree.ends_word, 0, np.arange(1, len(arcs) + 1))
     arcs["word"][tree.ends_word] = _word_numbers(scorer, alphabet)
     first_arcs = np.searchsorted(tree.sources, np.arange(len(arcs) + 2)).astype(np.int32)
+    if alphabet.space is None:
+        return Lexicon(first_arcs, arcs, by_character=True)
     by_character = not alphabet.bytes_mode and _end_words_at_characters(tree, arcs, alphabet)
     if (alphabet.bytes_mode or by_character) and alphabet.space not in tree.labels[: first_arcs[1]]:
         # A model of characters that lacks the space lets it pass unscored, so that the network decides.
         arcs = np.concatenate([np.array([(alphabet.space, 0, -1)], ARC), arcs])
         first_arcs[1:] += 1
     return Lexicon(first_arcs, arcs, by_character)
+
+
+def word_shapes(alphabet: Alphabet, by_character: bool) -> np.ndarray:
+    """Where any word ends, be it in the lexicon or not. See `kernels.Speller`."""
+    if alphabet.bytes_mode:  # the shape is the number of bytes that the character still needs
+        shapes = np.full((4, 256), -1, np.int32)
+        shapes[0, :0x80], shapes[0, 0xC2:0xE0], shapes[0, 0xE0:0xF0], shapes[0, 0xF0:0xF5] = range(4)
+        shapes[1:, 0x80:0xC0] = np.arange(3)[:, None]
+        return shapes[:, 1:].copy()
+    ends = [
+        alphabet.space in (None, index) or (by_character and bool(UNSPACED.match(label)))
+        for index, label in enumerate(alphabet.labels)
+    ]
+    return np.tile(np.logical_not(ends).astype(np.int32), (2, 1))

@@ -15,7 +15,7 @@ from deepspeech_tf.decoding.lm.ngrams import BEGIN, END, TELLING_ORDER
 from deepspeech_tf.decoding.lm.scorer import Scorer, sentence_hash, stored_form
 from deepspeech_tf.decoding.spacing import count_words
 
-_PHRASE_WORDS = 3  # anything shorter is in every text
+PHRASE_WORDS = 3  # anything shorter is in every text
 _LONG_WORDS, _LONG_BYTES = 6, 28  # unrelated texts seldom share a sentence that is so long in both ways
 _MOST_CHANCE = 0.01
 
@@ -48,7 +48,7 @@ def _found_in_ngrams(scorer: Scorer, alphabet: Alphabet, sentences: list[str], s
     lacking = [hit for hits in forwards if not all(hits) for hit in hits]
     if len(scorer.ngrams.tables) >= TELLING_ORDER and not scorer.bytes_mode:
         lacking = []  # such long n-grams, from <s> to </s>, hardly add up to a sentence by chance
-    backwards = [hit for each in units if len(each) >= _PHRASE_WORDS for hit in listed(each[::-1])]
+    backwards = [hit for each in units if len(each) >= PHRASE_WORDS for hit in listed(each[::-1])]
     hit_rate = max(sum(hits) / (len(hits) + 10) for hits in (lacking, backwards))
     # Neighbouring n-grams overlap, so only every second one counts as new evidence.
     whole = {sentence: len(hits) for sentence, hits in zip(sentences, forwards, strict=True) if all(hits)}
@@ -66,7 +66,7 @@ def count_seen(scorer: Scorer, alphabet: Alphabet, transcripts: Iterable[str], s
     """Short sentences count only where so many were seen that the set must have been in the text."""
     uses = Counter(filter(None, transcripts))
     seen = _found_in_hashes(scorer, list(uses)) | _found_in_ngrams(scorer, alphabet, list(uses), split)
-    phrases = {sentence for sentence in uses if count_words(sentence) >= _PHRASE_WORDS}
+    phrases = {sentence for sentence in uses if count_words(sentence) >= PHRASE_WORDS}
     long = {each for each in phrases if count_words(each) >= _LONG_WORDS and len(each.encode()) >= _LONG_BYTES}
     if len(seen & phrases) < max(2, len(phrases) / 4) and len(seen & long) < max(2, len(long) / 5):
         seen &= long

@@ -40,6 +40,12 @@ def split_characters(text: str) -> list[str]:
     return UNSPACED.sub(r" \g<0> ", text).split()
 
 
+def split_labels(text: str, alphabet: Alphabet) -> list[str]:
+    """The "words" of a text for an alphabet without the space: its labels, then the characters that it lacks."""
+    labels, unknown = alphabet.spell(text.replace(" ", ""))
+    return [*(alphabet.labels[label] for label in labels), *unknown]
+
+
 class SpacingCheck:
     """For a scorer that needs spaces: warns once if the network, left to itself, writes none."""
 

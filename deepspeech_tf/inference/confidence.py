@@ -90,7 +90,7 @@ def _features(logits: np.ndarray, hypothesis: Hypothesis, words: Sequence[Span],
         entropies[number] = -(probs * np.log(probs + 1e-30)).sum() / (stop - start)
     log_losses = np.log(losses + 0.01)
     beside = np.pad(log_losses, 1, "edge")
-    unknown = decoder.unknown_words(word.text for word in words)
+    unknown = decoder.lacking_words(word.text for word in words)
     columns = [
         np.ones(len(words)),
         -np.log(np.expm1(losses)),
@@ -199,7 +199,7 @@ def calibrate(
     if not fits:
         log.info("Confidences stay uncalibrated: the model writes under %d words on the dev set.", FEWEST_WORDS)
         return
-    stored = {each.decoder.description: {"coefficients": each.coefficients, "words": each.dev_words} for each in fits}
+    stored = {each.decoder.identity: {"coefficients": each.coefficients, "words": each.dev_words} for each in fits}
     record = {"format_version": FORMAT_VERSION, "model": _fingerprint(spec, weights), "decoders": stored}
     if files.write_or_keep(folder / FILE, json.dumps(record, indent=2) + "\n", _KIND):
         log.info("%s", fits[-1].description)
@@ -213,8 +213,8 @@ def load(places: Iterable[Path], spec: ModelSpec, weights: Mapping[str, np.ndarr
             record = json.loads(files.read_text(path))
             if record["format_version"] != FORMAT_VERSION:
                 log.warning("%s is from a later release of deepspeech-tf, so it is not used.", path)
-            elif record["model"] == _fingerprint(spec, weights) and decoder.description in record["decoders"]:
-                found = record["decoders"][decoder.description]
+            elif record["model"] == _fingerprint(spec, weights) and decoder.identity in record["decoders"]:
+                found = record["decoders"][decoder.identity]
                 coefficients = {name: float(value) for name, value in found["coefficients"].items()}
                 return Confidence(decoder, coefficients, int(found["words"]))
         except (UserError, ValueError, LookupError, TypeError, AttributeError):

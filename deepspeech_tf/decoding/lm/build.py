@@ -2,16 +2,41 @@
 
 from deepspeech_tf import files
 from deepspeech_tf.config.data import TextOptions
-from deepspeech_tf.config.scorer import LARGE_TEXT_WORDS, ScorerOptions
+from deepspeech_tf.config.scorer import CLOSED_WEIGHTS, LARGE_TEXT_WORDS, OPEN_WEIGHTS, ScorerOptions, Weights
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data.alphabet import typed_alphabet
-from deepspeech_tf.decoding.lm import arpa
-from deepspeech_tf.decoding.lm.corpus import read_corpus
+from deepspeech_tf.data.alphabet import Alphabet, typed_alphabet
+from deepspeech_tf.decoding.lm import arpa, letters
+from deepspeech_tf.decoding.lm.corpus import Corpus, read_corpus
 from deepspeech_tf.decoding.lm.estimate import estimate
 from deepspeech_tf.decoding.lm.load import arpa_for
 from deepspeech_tf.decoding.lm.ngrams import TELLING_ORDER, NgramModel
 from deepspeech_tf.decoding.lm.scorer import SCORER_FILE, write_scorer
 from deepspeech_tf.errors import UserError
+
+_ARPA_UNKNOWN = -4.0  # an ARPA file does not say how often its text met a new word
+
+
+def _weights(options: ScorerOptions, unknown: float) -> Weights:
+    weights = CLOSED_WEIGHTS if options.closed_vocabulary else OPEN_WEIGHTS._replace(unknown=unknown)
+    typed = {"alpha": options.default_alpha, "beta": options.default_beta}
+    return weights._replace(**{name: value for name, value in typed.items() if value is not None})
+
+
+def from_corpus(
+    corpus: Corpus, options: ScorerOptions, alphabet: Alphabet, quiet: bool = False
+) -> tuple[NgramModel, bytearray]:
+    """The words' model, and the scorer's file."""
+    unit = "character" if alphabet.bytes_mode else "word"
+    prune_count = options.prune_count or 0
+    if options.prune_count is None and corpus.running_words > LARGE_TEXT_WORDS and options.arpa_order > 2:
+        fix = "" if quiet else " --prune_count 0 keeps them."
+        log.info("Leaving out sequences of 3 or more %ss that occur once.%s", unit, fix)
+        prune_count = 1
+    model = estimate(corpus.words, corpus.tokens, options.arpa_order, prune_count, quiet)
+    hides_sentences = prune_count or options.arpa_order < TELLING_ORDER or alphabet.bytes_mode
+    speller = None if options.closed_vocabulary else letters.of_text(corpus.words, corpus.tokens, alphabet)
+    weights = _weights(options, letters.unknown_share(corpus.tokens))
+    return model, write_scorer(model, alphabet, weights, corpus.sentence_hashes if hides_sentences else None, speller)
 
 
 def build_scorer(options: ScorerOptions, text_options: TextOptions) -> NgramModel:
@@ -27,23 +52,18 @@ def build_scorer(options: ScorerOptions, text_options: TextOptions) -> NgramMode
             "A scorer fits one alphabet. Give the model's with --alphabet_config_path, or --bytes_output_mode."
         )
 
-    sentence_hashes = None
     if options.arpa:
         if not arpa.is_arpa(options.arpa):
             raise UserError(f"{options.arpa} is not an ARPA file in UTF-8. Give plain text as --text.")
         model = arpa_for(options.arpa, alphabet, text_options)
+        speller = None if options.closed_vocabulary else letters.of_vocabulary(model.words, alphabet)
+        content = write_scorer(model, alphabet, _weights(options, _ARPA_UNKNOWN), letters=speller)
     else:
         corpus = read_corpus(options, alphabet, text_options)
         unit = "character" if alphabet.bytes_mode else "word"
         log.info("Read %s with %s.", count(corpus.sentences, "sentence"), count(corpus.running_words, unit))
-        prune_count = options.prune_count or 0
-        if options.prune_count is None and corpus.running_words > LARGE_TEXT_WORDS and options.arpa_order > 2:
-            log.info("Leaving out sequences of 3 or more %ss that occur once. --prune_count 0 keeps them.", unit)
-            prune_count = 1
-        model = estimate(corpus.words, corpus.tokens, options.arpa_order, prune_count)
-        if prune_count or options.arpa_order < TELLING_ORDER or alphabet.bytes_mode:
-            sentence_hashes = corpus.sentence_hashes
+        model, content = from_corpus(corpus, options, alphabet)
 
     with files.atomic_write(options.output, SCORER_FILE) as file:
-        file.writelines(write_scorer(model, alphabet, options.default_alpha, options.default_beta, sentence_hashes))
+        file.write(content)
     return model

@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+import logging
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,10 @@ from deepspeech_tf.decoding.lm.sentences import TextFile
 from deepspeech_tf.errors import UserError
 
 _COMMAS = {",", "\uff0c", "\u060c", "\u3001"}
+_FIX = (
+    "Check that text and alphabet are of one language, and write numbers as words. "
+    "--merge_characters writes one letter as another."
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,24 @@ class Corpus:
     @property
     def running_words(self) -> int:
         return len(self.tokens) - 2 * self.sentences
+
+
+@dataclass(frozen=True, eq=False)
+class Transcripts:
+    """Sentences that are already read and spelt, in the place of a TextFile."""
+
+    path: str
+    sentences: Sequence[str]
+    lists_clips = True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sentences)
+
+    def notes(self) -> list[str]:
+        return []
+
+
+Source = TextFile | Transcripts
 
 
 def _punctuation_of(alphabet: Alphabet) -> str:
@@ -97,13 +120,15 @@ def report_unspellable(lost: Counter[str], total: int, alphabet: Alphabet, place
 
 
 def _tokenizer(
-    samples: dict[TextFile, list[str]], alphabet: Alphabet, keep_spaces: bool
+    samples: dict[Source, list[str]], alphabet: Alphabet, keep_spaces: bool, closed: bool
 ) -> Callable[[str], Sequence[str]]:
     """Sentence -> the model's words. In bytes mode each character, the space included, is one.
 
     Chinese or Thai text may be spaced in any way, and the network's transcripts in another. A model of their
     characters, without the space, suits both: beam search then leaves spaces to the network.
     """
+    if alphabet.space is None:
+        return lambda sentence: spacing.split_labels(sentence, alphabet)
     unspaced = [file for file, sample in samples.items() if spacing.is_mostly_unspaced("".join(sample))]
     if alphabet.bytes_mode:
         if keep_spaces or all(file.lists_clips for file in unspaced):
@@ -114,7 +139,8 @@ def _tokenizer(
         )
         return lambda sentence: sentence.replace(" ", "")
     if unsegmented := [file.path for file in unspaced if not spacing.has_spaced_words(samples[file])]:
-        log.warning(
+        log.log(
+            logging.WARNING if closed else logging.INFO,
             "%s has no spaces between its words, so the scorer models characters, and leaves spaces to the network. "
             "DeepSpeech's own clients cannot use it so: they need --bytes_output_mode.",
             unsegmented[0],
@@ -129,18 +155,27 @@ def _tokenizer(
     return str.split
 
 
-def read_corpus(options: ScorerOptions, alphabet: Alphabet, text_options: TextOptions) -> Corpus:
-    require_space(alphabet)
+def read_corpus(
+    options: ScorerOptions,
+    alphabet: Alphabet,
+    text_options: TextOptions,
+    transcripts: Transcripts | None = None,
+    held_out: Iterable[str] = (),
+) -> Corpus:
+    """`transcripts` add to `options.text`, and `held_out` sentences to `options.exclude_files`."""
+    if options.closed_vocabulary:
+        require_space(alphabet)
     marks_that_spell = text_options.keep_characters + text_options.merge_characters.replace(",", "")
     if not _is_punctuated(alphabet):
         marks_that_spell += _punctuation_of(alphabet).replace(".", "")
-    sources = [TextFile(path, marks_that_spell) for path in options.text]
+    sources: list[Source] = [transcripts] if transcripts else []
+    sources += [TextFile(path, marks_that_spell) for path in options.text]
     samples = {file: list(itertools.islice(file, 100 + SAMPLE_LINES // len(sources))) for file in sources}
     sample = [sentence for sentences in samples.values() for sentence in sentences]
     speller = Speller(alphabet, text_options, sample)
-    tokenize = _tokenizer(samples, alphabet, options.keep_spaces)
+    tokenize = _tokenizer(samples, alphabet, options.keep_spaces, options.closed_vocabulary)
     uncounted = Speller(alphabet, text_options, sample)  # keeps the excluded files out of the notes
-    excluded = {
+    excluded = set(map(sentence_hash, held_out)) | {
         sentence_hash(uncounted.apply(sentence))
         for path in options.exclude_files
         for sentence in TextFile(path, marks_that_spell)
@@ -159,15 +194,22 @@ def read_corpus(options: ScorerOptions, alphabet: Alphabet, text_options: TextOp
                 stream.extend([0, *map(numbers.__getitem__, tokenize(sentence)), 1])
         if len(hashes) + left_out == before:
             raise UserError(f"{file.path} holds no text. Give a file with sentences in it.")
+        # Among other files, one of another script would be only a few words left out.
+        first_words = Counter(word for sentence in samples[file] for word in tokenize(uncounted.apply(sentence)))
+        if len(sources) > 1 and not any(stored_form(word, alphabet) for word in first_words):
+            report_unspellable(first_words, first_words.total(), alphabet, file.path, _FIX)
         for note in file.notes():
             log.info("%s", note)
     for note in speller.notes():
         log.info("%s", note)
     if options.exclude_files:
         log.info("Left out %s of --exclude_files.", count(left_out, "sentence"))
+    elif left_out:
+        log.info("The scorer's text leaves out %s of the dev and test sets.", count(left_out, "sentence"))
     if not hashes:
         raise UserError("Every sentence of --text is in --exclude_files. Give other text.")
-    words, tokens = _vocabulary(list(numbers), np.asarray(stream), alphabet, ", ".join(options.text), options.top_k)
+    place = ", ".join(file.path for file in sources)
+    words, tokens = _vocabulary(list(numbers), np.asarray(stream), alphabet, place, options.top_k)
 
     if alphabet.bytes_mode and not text_options.normalize_text:
         rules = TextRules(dataclasses.replace(text_options, normalize_text=True))
@@ -184,11 +226,7 @@ def _vocabulary(
     seen = Counter(dict(zip(written, np.bincount(tokens)[2:].tolist(), strict=True)))
     forms = {word: form for word in seen if word not in MARKERS and (form := stored_form(word, alphabet))}
     lost = Counter({word: times for word, times in seen.items() if word not in forms})
-    fix = (
-        "Check that text and alphabet are of one language, and write numbers as words. "
-        "--merge_characters writes one letter as another."
-    )
-    report_unspellable(lost, seen.total(), alphabet, place, fix)
+    report_unspellable(lost, seen.total(), alphabet, place, _FIX)
     if len(forms) > top_k:
         log.info("Keeping the %s most frequent of %s (--top_k).", f"{top_k:,}", count(len(forms), "word"))
         forms = {word: forms[word] for word in sorted(forms, key=lambda word: -seen[word])[:top_k]}

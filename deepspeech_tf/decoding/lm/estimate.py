@@ -50,7 +50,7 @@ def _discounts(counts: np.ndarray) -> np.ndarray | None:
     return np.concatenate([[0.0], discounts]) if (discounts > 0).all() else None
 
 
-def estimate(words: list[str], tokens: np.ndarray, order: int, prune_count: int = 0) -> NgramModel:
+def estimate(words: list[str], tokens: np.ndarray, order: int, prune_count: int = 0, quiet: bool = False) -> NgramModel:
     """`tokens` are int32 indices into `words`: sentence after sentence, each between <s> and </s>.
 
     Sequences that hold <unk> are left out, as are those of three words or more that occur at most
@@ -99,7 +99,7 @@ def estimate(words: list[str], tokens: np.ndarray, order: int, prune_count: int 
         keys = (np.cumsum(lower_kept) - 1)[suffixes[kept]] * size + first_words[kept]
         levels.append(Level(keys, np.log10(probs[kept]).astype(np.float32), np.zeros(len(keys), np.float32)))
         lower_probs, lower_kept = probs, kept
-    if fallbacks:
+    if fallbacks and not quiet:
         log.info(
             "The text is too small or too repetitive to estimate the smoothing of %s, so it is the standard one.",
             ", ".join(fallbacks),

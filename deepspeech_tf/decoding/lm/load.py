@@ -5,10 +5,8 @@ import mmap
 import re
 from collections import Counter
 
-import numpy as np
-
 from deepspeech_tf.config.data import TextOptions
-from deepspeech_tf.config.scorer import DEFAULT_ALPHA, DEFAULT_BETA
+from deepspeech_tf.config.scorer import DEFAULT_ALPHA, DEFAULT_BETA, Weights
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.data.spelling import SAMPLE_LINES
@@ -64,7 +62,7 @@ def load_scorer(path: str, alphabet: Alphabet) -> Scorer:
     if head.startswith(kenlm.MAGIC):
         with open(path, "rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return read_scorer(np.frombuffer(mapped, np.uint8), path)
+        return read_scorer(mapped, path)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the scorer itself. Fetch that with: git lfs pull")
     try:
@@ -76,8 +74,8 @@ def load_scorer(path: str, alphabet: Alphabet) -> Scorer:
             f"{path} is {'neither a .scorer nor an ARPA file in UTF-8' if head else 'empty'}. If it was downloaded, "
             f"download it again. To make a scorer from plain text, use build_scorer.{cause}"
         )
-    pieces = write_scorer(arpa_for(path, alphabet, TextOptions()), alphabet, DEFAULT_ALPHA, DEFAULT_BETA)
-    scorer = read_scorer(np.frombuffer(b"".join(pieces), np.uint8), path)
+    model = arpa_for(path, alphabet, TextOptions())
+    scorer = read_scorer(write_scorer(model, alphabet, Weights(DEFAULT_ALPHA, DEFAULT_BETA)), path)
     log.info(
         f"%s is an ARPA file, which stores no alpha and beta: they are {DEFAULT_ALPHA} and {DEFAULT_BETA} "
         "unless you set them.",

@@ -1,19 +1,22 @@
 """DeepSpeech's .scorer file: a KenLM binary, a short trailer, and the words as an acceptor.
 
-We may add a list of the sentences' hashes at the end. DeepSpeech's clients do not read that far.
+We may add a list of the sentences' hashes, and then a second KenLM binary, of letters, which lets the search spell new
+words. DeepSpeech's clients do not read that far.
 """
 
 import hashlib
 import math
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from deepspeech_tf import files
+from deepspeech_tf.config.scorer import Weights
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.lm import fst, kenlm
 from deepspeech_tf.decoding.lm.ngrams import MARKERS, NgramModel
@@ -23,20 +26,36 @@ _TRAILER = struct.Struct("<4si?dd")  # magic, version, bytes mode, alpha, beta
 _MAGIC, _VERSION = b"EIRT", 6
 _HASHES_HEADER = struct.Struct("<8sQ")  # magic, and the number of 64-bit hashes that follow, in ascending order
 _HASHES_MAGIC = b"SENTENC1"
+# Magic, the last three weights, and the two fields of Tuning. The binary follows at the next multiple of 8 bytes.
+_LETTERS_HEADER = struct.Struct("<8s3d64s?")
+_LETTERS_MAGIC = b"LETTERS1"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What the scorer of a run knows of it."""
+
+    checkpoint: str = ""  # the fingerprint of the weights that it was tuned for
+    helps_closed: bool = False  # does it also help DeepSpeech's clients, which write only its words?
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """In bytes mode each character is a "word". Otherwise each word's spelling ends with the space."""
+    """In bytes mode each character is a "word". So is each label of an alphabet without the space.
+
+    Otherwise each word's spelling ends with the space.
+    """
 
     name: str  # for messages
     ngrams: kenlm.KenlmBinary
     words: fst.WordTree
     bytes_mode: bool
-    alpha: float
-    beta: float
+    weights: Weights
     sentence_hashes: np.ndarray  # sorted; empty unless the file has them
     is_ours: bool  # made by build_scorer, of any release
+    letters: kenlm.KenlmBinary | None  # None for a closed vocabulary
+    letters_at: int  # the place of their header in the file
+    tuning: Tuning
 
 
 def sentence_hash(sentence: str) -> int:
@@ -55,33 +74,51 @@ def stored_form(word: str, alphabet: Alphabet) -> str | None:
 def require_space(alphabet: Alphabet) -> None:
     if alphabet.space is None:
         raise UserError(
-            f"A scorer needs the space to tell where words end, and {alphabet.origin} has none. Add a line "
-            "with one space to it, or for a language written without spaces use --bytes_output_mode."
+            f"A closed vocabulary needs the space to tell where words end, and {alphabet.origin} has none. "
+            "Make a scorer with build_scorer --text, and without --closed_vocabulary."
         )
 
 
+def word_ending(alphabet: Alphabet) -> str:
+    return "" if alphabet.bytes_mode or alphabet.space is None else " "
+
+
+def letter_names(alphabet: Alphabet) -> Sequence[str]:
+    """Each label as a word of the letters' model."""
+    return [chr(label + 1) for label in range(alphabet.blank)] if alphabet.bytes_mode else alphabet.labels
+
+
+def _letters_header(weights: Weights, tuning: Tuning) -> bytes:
+    return _LETTERS_HEADER.pack(_LETTERS_MAGIC, *weights[2:], tuning.checkpoint.encode(), tuning.helps_closed)
+
+
 def write_scorer(
-    model: NgramModel, alphabet: Alphabet, alpha: float, beta: float, sentence_hashes: np.ndarray | None = None
-) -> Iterator[bytes]:
-    """The pieces of the file. Only words that are in their `stored_form` can be decoded."""
-    position = 0
-    for piece in kenlm.write_kenlm(model):
-        position += len(piece)
-        yield piece
-    yield _TRAILER.pack(_MAGIC, _VERSION, alphabet.bytes_mode, alpha, beta)
-    ending = "" if alphabet.bytes_mode else " "
+    model: NgramModel,
+    alphabet: Alphabet,
+    weights: Weights,
+    sentence_hashes: np.ndarray | None = None,
+    letters: NgramModel | None = None,
+) -> bytearray:
+    """Only words that are in their `stored_form` can be decoded."""
+    data = bytearray().join(kenlm.write_kenlm(model))
+    data += _TRAILER.pack(_MAGIC, _VERSION, alphabet.bytes_mode, weights.alpha, weights.beta)
     spellings = [
-        alphabet.encode(word + ending)
+        alphabet.encode(word + word_ending(alphabet))
         for word in model.words
         if word not in MARKERS and stored_form(word, alphabet) == word
     ]
-    yield fst.write_fst(spellings, position + _TRAILER.size)
+    data += fst.write_fst(spellings, len(data))
     if sentence_hashes is not None:
-        yield _HASHES_HEADER.pack(_HASHES_MAGIC, len(sentence_hashes)) + sentence_hashes.astype("<u8").tobytes()
+        data += _HASHES_HEADER.pack(_HASHES_MAGIC, len(sentence_hashes)) + sentence_hashes.astype("<u8").tobytes()
+    if letters is not None:
+        data += _letters_header(weights, Tuning())
+        data += bytes(-len(data) % 8) + b"".join(kenlm.write_kenlm(letters))
+    return data
 
 
-def read_scorer(data: np.ndarray, name: str) -> Scorer:
-    """`data` is the file's bytes, which stay in use."""
+def read_scorer(content: Any, name: str) -> Scorer:
+    """`content` is a buffer of the file's bytes, which stays in use."""
+    data = np.frombuffer(memoryview(content).toreadonly(), np.uint8)
     try:
         ngrams = kenlm.read_kenlm(data)
         if data[ngrams.end : ngrams.end + 5].tobytes() in (b"", b"<unk>"):
@@ -104,11 +141,23 @@ def read_scorer(data: np.ndarray, name: str) -> Scorer:
             _, sentences = kenlm.unpack(_HASHES_HEADER, data, end)
             hashes = kenlm.section(data, end + _HASHES_HEADER.size, sentences, "<u8")
             end += _HASHES_HEADER.size + hashes.nbytes
+        weights, letters, letters_at, tuning = Weights(alpha, beta), None, end, Tuning()
+        if data[end : end + len(_LETTERS_MAGIC)].tobytes() == _LETTERS_MAGIC:
+            _, *more, checkpoint, helps_closed = kenlm.unpack(_LETTERS_HEADER, data, end)
+            weights = Weights(alpha, beta, *more)
+            if not math.isfinite(sum(weights)):
+                raise kenlm.DamagedError("its weights are not numbers")
+            tuning = Tuning(checkpoint.rstrip(b"\0").decode("latin-1"), helps_closed)
+            end += _LETTERS_HEADER.size
+            end += -end % 8
+            letters = kenlm.read_kenlm(data[end:])
+            end += letters.end
     except kenlm.DamagedError as error:
         raise UserError(
             f"{name} cannot be read as a scorer: {error}. Download it again, or make one with build_scorer."
         ) from None
-    return Scorer(name, ngrams, words, bytes_mode, alpha, beta, hashes, words.is_ours and end == len(data))
+    is_ours = words.is_ours and end == len(data)
+    return Scorer(name, ngrams, words, bytes_mode, weights, hashes, is_ours, letters, letters_at, tuning)
 
 
 def _is_our_scorer(path: Path) -> bool:
@@ -121,12 +170,20 @@ def _is_our_scorer(path: Path) -> bool:
 SCORER_FILE = files.Kind("scorer", is_unrecorded_ours=_is_our_scorer)
 
 
-def store_weights(path: str, alpha: float, beta: float, output: str) -> None:
-    """Write a copy of a .scorer file that differs only in alpha and beta. `output` may be the file itself."""
+def put_weights(file: BinaryIO, scorer: Scorer, weights: Weights, tuning: Tuning) -> None:
+    """Into a file that holds a copy of the scorer."""
+    file.seek(scorer.ngrams.end)
+    file.write(_TRAILER.pack(_MAGIC, _VERSION, scorer.bytes_mode, weights.alpha, weights.beta))
+    if scorer.letters:
+        file.seek(scorer.letters_at)
+        file.write(_letters_header(weights, tuning))
+
+
+def store_weights(path: str, weights: Weights, output: str, tuning: Tuning | None = None) -> None:
+    """Write a copy of a .scorer file that differs only in these. `output` may be the file itself."""
     writing = files.overwrite(path) if output == path else files.atomic_write(output, SCORER_FILE)
     with writing as copy, open(path, "rb") as original:
         scorer = read_scorer(np.memmap(original, mode="r"), path)
         original.seek(0)
         shutil.copyfileobj(original, copy, 1 << 20)
-        copy.seek(scorer.ngrams.end)
-        copy.write(_TRAILER.pack(_MAGIC, _VERSION, scorer.bytes_mode, alpha, beta))
+        put_weights(copy, scorer, weights, tuning or scorer.tuning)

@@ -3,27 +3,30 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 from deepspeech_tf import files
 from deepspeech_tf.config.load import Config
-from deepspeech_tf.config.tune import TuneOptions
+from deepspeech_tf.config.scorer import Weights
+from deepspeech_tf.config.tune import WEIGHT_TRIALS, TuneOptions
 from deepspeech_tf.console import command_line, count, log
 from deepspeech_tf.data.manifests.listing import Listing, read_listings
 from deepspeech_tf.data.manifests.split import with_auto_split
+from deepspeech_tf.decoding import run, run_scorer, spacing, tuning
 from deepspeech_tf.decoding.lm import arpa, kenlm
-from deepspeech_tf.decoding.lm.scorer import SCORER_FILE, Scorer, store_weights
+from deepspeech_tf.decoding.lm.scorer import SCORER_FILE, Scorer, Tuning, store_weights
 from deepspeech_tf.errors import UserError, explain_os_error
-from deepspeech_tf.tools.tuning import scorer_weights
 
 
 def tune_scorer(config: Config, options: TuneOptions) -> str:
     """Returns the text to print."""
     if options.objective == "loss":
         raise UserError("--objective loss does not depend on the scorer. Use wer or cer.")
-    if config.decoding.lm_alpha is not None or config.decoding.lm_beta is not None:
-        log.warning(
-            "--lm_alpha and --lm_beta have no effect on tune. From now on leave them out: they beat a scorer's."
-        )
+    weight_flags = [f"lm_{name}" for name in Weights._fields]
+    if typed := [f"--{name}" for name in weight_flags if getattr(config.decoding, name) is not None]:
+        log.warning("No effect on tune: %s. From now on leave them out: they beat a scorer's.", ", ".join(typed))
+    path = config.decoding.scorer_path or str(run.kept_scorer(config))
+    ignored: dict[str, Any] = {**dict.fromkeys(weight_flags), "greedy": False, "hot_words": ""}
     config, listings = _dev_only(config)
 
     from deepspeech_tf import job
@@ -35,7 +38,7 @@ def tune_scorer(config: Config, options: TuneOptions) -> str:
 
     devices = runtime.start(config.devices)
     spec, weights = sources.load_for_use(config)
-    decoder = build_decoder(dataclasses.replace(config.decoding, lm_alpha=None, lm_beta=None), spec.alphabet)
+    decoder = build_decoder(dataclasses.replace(config.decoding, scorer_path=path, **ignored), spec.alphabet)
     assert isinstance(decoder, BeamDecoder) and decoder.scorer
     output = output_for(decoder.scorer)
     with out_of_memory_explained():
@@ -56,10 +59,22 @@ def tune_scorer(config: Config, options: TuneOptions) -> str:
             "it, and the weights trust it too much. Build it again with the dev set in --exclude_files, and tune that."
         )
         log.warning("%s", notice)
-    choice = scorer_weights.choose(
-        dev_clips, decoder, options, config.decoding.beam_width or scorer_weights.SEARCH_BEAM_WIDTH
+    if sum(map(spacing.count_words, transcripts)) < tuning.FEW_WORDS:
+        log.warning("The dev set is so small that the choice will be a rough one. %d words would do.", tuning.FEW_WORDS)
+    log.info(
+        "Trying %s of weights on %s.", count(options.n_trials or WEIGHT_TRIALS, "set"), count(len(dev_clips), "clip")
     )
-    return "\n".join(filter(None, [notice, store(choice, decoder.scorer.name, output)]))
+    choice = tuning.choose(dev_clips, decoder, options, config.decoding.beam_width)
+    if not choice.helps:
+        log.warning("The scorer does no better than greedy decoding here. It needs more text, or a better model.")
+    tuned_for = decoder.scorer.tuning
+    is_runs_own = bool(tuned_for.checkpoint and output and Path(path) == run.kept_scorer(config))
+    if is_runs_own and choice.helps:  # from now on it goes with this checkpoint
+        tuned_for = run_scorer.tuning_for(run.fingerprint(spec, weights), dev_clips, decoder, choice)
+    account = store(choice, decoder.scorer, output, tuned_for)
+    if is_runs_own:
+        job.calibrate(Path(path).parent, spec, weights, dev_clips)
+    return "\n".join(filter(None, [notice, account]))
 
 
 def output_for(scorer: Scorer) -> str | None:
@@ -87,27 +102,29 @@ def output_for(scorer: Scorer) -> str | None:
     return copy
 
 
-def store(choice: scorer_weights.Choice, path: str, output: str | None) -> str:
-    """Write the scorer at `path` to `output`, with the chosen weights. Returns the text to print."""
-    name, (alpha, beta) = f"dev {choice.objective.upper()}", choice.new
-    figures = (
-        f"Greedy: {name} {choice.greedy:.2%}\n"
-        f"Before: {name} {choice.before:.2%} with lm_alpha {choice.old[0]:g}, lm_beta {choice.old[1]:g}\n"
-        f"After:  {name} {choice.after:.2%} with lm_alpha {alpha:g}, lm_beta {beta:g}\n"
+def store(choice: tuning.Choice, scorer: Scorer, output: str | None, tuned_for: Tuning) -> str:
+    """Write the scorer to `output`, with the chosen weights. Returns the text to print."""
+    path, names = scorer.name, [f"lm_{name}" for name in Weights._fields[: None if scorer.letters else 2]]
+    old, new = (
+        [f"{name} {value:g}" for name, value in zip(names, each, strict=False)] for each in (choice.old, choice.new)
     )
-    if choice.new == choice.old:
+    figures = (
+        f"Greedy: dev {choice.greedy}\n"
+        f"Before: dev {choice.before} with {', '.join(old)}\n"
+        f"After:  dev {choice.after} with {', '.join(new)}\n"
+    )
+    if choice.new == choice.old and tuned_for == scorer.tuning:
         return f"{figures}{path} is left as it is."
     if output:
         try:
-            store_weights(path, alpha, beta, output)
+            store_weights(path, choice.new, output, tuned_for)
         except OSError as error:
             log.warning("%s", explain_os_error(error))
         else:
             if output != path:
                 return f"{figures}Stored in a copy. Type {command_line('--scorer_path', output)}"
-            return f"{figures}Stored in {path}. They apply wherever --lm_alpha and --lm_beta are not given."
-    flags = command_line("--scorer_path", path, "--lm_alpha", f"{alpha:g}", "--lm_beta", f"{beta:g}")
-    return f"{figures}They are not stored. Type {flags}"
+            return f"{figures}Stored in {path}. They apply wherever those flags are not given."
+    return f"{figures}They are not stored. Type {command_line('--scorer_path', path)} --{' --'.join(new)}"
 
 
 def _dev_only(config: Config) -> tuple[Config, list[Listing]]:

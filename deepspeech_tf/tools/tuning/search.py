@@ -102,7 +102,7 @@ def _base(config: Config, given: Mapping[str, Any], space: Space, objective: str
         log.info("--objective %s takes the place of --best_by %s.", objective, base["best_by"])
     if moved := [f"--{name}" for name in ("summary_dir", "skipped_clips_file") if given.get(name)]:
         log.warning("No effect in a search, where each trial writes to its own folder: %s.", ", ".join(moved))
-    kept = ("test_files", "metrics_files", "scorer_path", "export_dir", "one_shot_infer")
+    kept = ("test_files", "metrics_files", "scorer_path", "scorer_text", "export_dir", "one_shot_infer")
     if later := [f"--{name}" for name in kept if base.get(name)]:
         log.info("Trials only train, and decode the dev set greedily. Kept for best.yaml: %s.", ", ".join(later))
     return {**base, "best_by": objective}

@@ -81,6 +81,7 @@ def for_trial(options: Mapping[str, Any], folder: Path, shared_cache: Path) -> d
         "save_checkpoint_dir": str(folder),
         "summary_dir": str(folder / "summaries"),
         "max_to_keep": 1,
+        "greedy": True,  # so that it builds no scorer
         "log_level": min(1, options.get("log_level", 1)),
     }
 
