@@ -92,7 +92,7 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     if not scorer:
         scorer = str(folder / "train.scorer")
         text = (str(arguments.corpus / "train.csv"),)
-        build_scorer(ScorerOptions(text=text, output=scorer), TextOptions(alphabet_path))
+        build_scorer(ScorerOptions(text=text, output=scorer, closed_vocabulary=True), TextOptions(alphabet_path))
     samples = read_manifest(str(arguments.corpus / "test.csv"))[: arguments.clips]
     transcripts = [sample.transcript for sample in samples]
     sets: dict[str, tuple[Path, list[str]]] = {"real": (arguments.logits, [])} if arguments.logits else {}
