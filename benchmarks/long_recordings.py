@@ -15,7 +15,7 @@ from rapidfuzz.distance import Levenshtein
 
 import runs
 from deepspeech_tf import api
-from deepspeech_tf.data.audio.pauses import ClipShape, Piece
+from deepspeech_tf.data.audio.pauses import Piece
 from deepspeech_tf.data.audio.reading import read_audio
 from deepspeech_tf.data.manifests.csv import read_csv
 
@@ -46,7 +46,7 @@ def error_rates(reference: str, result: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", type=Path, help="a folder with train.csv, dev.csv and test.csv")
+    parser.add_argument("corpus", type=Path, help="a folder with dev.csv and test.csv")
     parser.add_argument("run")
     parser.add_argument("--split", default="dev", choices=("dev", "test"))
     parser.add_argument("--clips", type=int, help="use only so many, evenly spread")
@@ -57,10 +57,6 @@ def main() -> None:
     model = api.load_model(args.run, greedy=True)
     rate, samples = model.sample_rate, read_csv(str(args.corpus / f"{args.split}.csv"))
     samples = [samples[index] for index in np.linspace(0, len(samples) - 1, args.clips or len(samples), dtype=int)]
-    if model.spec.trained_on.known and not len(model.spec.trained_on.clip_shape):
-        print("The checkpoint does not describe its clips, so they are measured in train.csv.")
-        training = read_csv(str(args.corpus / "train.csv"))
-        model.shape = ClipShape.measure((each.read(rate).samples for each in training[:: len(training) // 60]), rate)
     recording, spans = join([each.read(rate).samples for each in samples], rate, args.pauses, args.snr)
     model.transcribe(recording[: spans[0][1]])
 

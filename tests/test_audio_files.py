@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from corpora import demo_rows
 from deepspeech_tf import console, stalls
 from deepspeech_tf.data.audio.bandwidth import bandwidth_hz, narrow_band_notice
+from deepspeech_tf.data.audio.decoding import blocks_of
 from deepspeech_tf.data.audio.reading import AudioError, EndsEarly, from_array, read_audio, stream_audio
 from deepspeech_tf.data.manifests.csv import write_csv
 from recordings import KINDS, RATE, by_ffmpeg, recording, samples_of, warble
@@ -223,3 +224,13 @@ def test_a_read_that_hangs_is_named_and_can_still_finish(tmp_path, monkeypatch, 
         path.write_bytes(WAV)
         assert len(clip.result().samples) == len(TONE)
     assert f"Still reading {path} after" in notices
+
+
+def test_a_burst_from_the_opus_decoder_is_muted_and_the_rest_is_kept():
+    sound = warble(1, 48000)
+    spoilt = sound.copy()
+    spoilt[24000:26400] *= 20000
+    frame = av.AudioFrame.from_ndarray(spoilt[None], "fltp", "mono")
+    frame.sample_rate = 48000
+    [block] = blocks_of([frame], opus_rate=16000)
+    assert not block.samples[8000:8800].any() and (abs(block.samples - sound[::3]) > 1e-3).sum() < 1000

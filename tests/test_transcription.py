@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
+import yaml
 
 from corpora import make_csv
 from deepspeech_tf import api, console
@@ -19,17 +20,15 @@ from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
-from deepspeech_tf.data.audio import pauses
-from deepspeech_tf.data.audio.pauses import PauseSplitter
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.decoding.base import Hypothesis
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.export import usage
-from deepspeech_tf.inference import scoring, transcript
+from deepspeech_tf.inference import logits, scoring, transcript
 from deepspeech_tf.inference.transcript import Transcript, Word
 from deepspeech_tf.inference.transcription import Transcriber
 from deepspeech_tf.models.build import build_model, named_weights
-from helpers import ORIGINAL, needs_shared, run_script
+from helpers import DATA, ORIGINAL, needs_shared, run_script
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +84,26 @@ def test_transcribe_prints_one_line_a_file_even_for_a_bad_one(folder, samples, c
     assert (result.code, "gone.wav: there is no such file" in result.err) == (2, True)
 
 
+def test_json_has_utterances_and_confidences(folder, samples, cli, tmp_path):
+    soundfile.write(tmp_path / "talk.wav", talk(samples, 1), 16000, "FLOAT")
+    result = cli("transcribe", tmp_path / "talk.wav", "--checkpoint_dir", folder / "run", "--output_format", "json")
+    record = json.loads(result.out)
+    assert len(record["utterances"]) == 3 and " ".join(each["text"] for each in record["utterances"]) == record["text"]
+    assert [word for each in record["utterances"] for word in each["words"]] == record["words"]
+    confidences = {word["confidence"] for word in record["words"]}
+    assert len(confidences) > 1 and all(0 <= each <= 1 for each in confidences)
+    assert record["confidence_calibrated"] is False and "not calibrated" in result.err
+
+
+@pytest.mark.parametrize("name", ["talk.eaf", "talk.TextGrid", "talk.csv"])
+def test_a_draft_holds_each_utterance_and_is_marked(folder, model, samples, cli, tmp_path, name):
+    soundfile.write(tmp_path / "talk.wav", talk(samples, 1), 16000, "FLOAT")
+    flags = ("--output_format", name[5:].lower(), "--output_dir", tmp_path / "drafts", tmp_path / "talk.wav")
+    assert cli("transcribe", "--checkpoint_dir", folder / "run", *flags).code == 0
+    draft, utterances = (tmp_path / "drafts" / name).read_text(), model.transcribe(tmp_path / "talk.wav").utterances
+    assert all(each.text in draft for each in utterances) and draft.count("draft-") == len(utterances) == 3
+
+
 def test_word_timings_follow_the_audio(folder, samples, cli):
     result = cli("transcribe", samples[0].path, "--checkpoint_dir", folder / "run", "--output_format", "json")
     record = json.loads(result.out)
@@ -102,24 +121,30 @@ def test_subtitles_go_to_a_file_each_and_never_overwrite_one_another(folder, sam
     assert samples[0].transcript in min((tmp_path / "subs").glob("*.srt")).read_text()
 
 
+def subtitles(result, output_format="srt"):
+    return transcript.subtitles(transcript.cues(result), output_format)
+
+
 def test_subtitle_formats_keep_text_as_text():
     result = Transcript("", (Word("a", 0.5, 0.6), Word("<b>&", 0.7, 1), Word("late", 3661.25, 3662)), 4000)
-    assert transcript.to_vtt(result) == (
+    assert subtitles(result, "vtt") == (
         "WEBVTT\n\n00:00:00.500 --> 00:00:01.000\na &lt;b&gt;&amp;\n\n01:01:01.250 --> 01:01:02.000\nlate\n\n"
     )
-    assert transcript.to_srt(result).endswith("\n\n2\n01:01:01,250 --> 01:01:02,000\nlate\n\n")
-    assert "<b>" not in transcript.to_srt(result)
+    assert subtitles(result).endswith("\n\n2\n01:01:01,250 --> 01:01:02,000\nlate\n\n")
+    assert "<b>" not in subtitles(result)
 
 
 def words_of(text, alphabet, frames=None, frame_s=0.1):
     labels = tuple(alphabet.encode(text))
     hypothesis = Hypothesis(labels, tuple(frames or range(len(labels))))
-    return transcript.group_into_words(transcript.timed_characters(hypothesis, alphabet, frame_s), alphabet)
+    return transcript.group_into_words(
+        transcript.timed_characters(hypothesis, [1] * len(labels), alphabet, frame_s), alphabet
+    )
 
 
 def subtitle_lines(text, alphabet, frames=None, frame_s=0.02):
     result = Transcript(text, words_of(text, alphabet, frames, frame_s), 60)
-    return transcript.to_srt(result).split("\n")[2::4]
+    return subtitles(result).split("\n")[2::4]
 
 
 def letters_of(text):
@@ -159,7 +184,7 @@ def test_subtitles_have_the_spaces_of_the_text_and_no_others():
     text = "我 用iphone 打开"
     assert subtitle_lines(text, BYTES) == subtitle_lines(text, letters_of(text)) == [text]
     joints = [("你好", "再见"), ("你 好", "再见"), ("да", "нет"), ("", "да")]
-    assert [transcript.separator(*joint, BYTES) for joint in joints] == ["", " ", " ", ""]
+    assert [transcript.joined(joint, BYTES) for joint in joints] == ["你好再见", "你 好 再见", "да нет", "да"]
 
 
 @pytest.mark.parametrize(("size", "rate"), [(97, 16000), (5000, 16000), (1234, 44100)])
@@ -192,11 +217,14 @@ def peak_bytes_of_transcribing(model, path):
 
 
 @pytest.mark.slow
-def test_long_file_is_not_held_in_memory(model, tmp_path, capsys):
+def test_a_long_file_is_not_held_in_memory_and_its_progress_is_shown(model, samples, tmp_path, monkeypatch, capsys):
     console.configure(log_level=1)
-    soundfile.write(tmp_path / "long.wav", hiss(660), 16000)
-    assert peak_bytes_of_transcribing(model, tmp_path / "long.wav") < (tmp_path / "long.wav").stat().st_size * 0.6
-    assert capsys.readouterr().err.count("long.wav is long. Models trained on sentences") == 1
+    monkeypatch.setattr(logits, "_SORTED_S", 20)
+    monkeypatch.setattr(console, "PLAIN_LINE_INTERVAL_S", 0)
+    soundfile.write(tmp_path / "long.wav", np.resize(talk(samples, 1), 600 * 16000), 16000)
+    model.transcribe(samples[0].path)
+    assert peak_bytes_of_transcribing(model, tmp_path / "long.wav") < 0.3 * 600 * 16000 * 4
+    assert "long.wav: 300 of 600 seconds" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("rate", "dtype", "channels"), [(16000, "int16", 1), (48000, "float64", 2)])
@@ -266,7 +294,7 @@ def test_telephone_audio_is_named_with_the_fix_even_if_resampled(folder, model, 
 
 @pytest.mark.parametrize(("trained_hz", "notices"), [(4000.0, 0), (None, 1)])
 def test_telephone_audio_suits_a_telephone_model_and_an_unknown_model_is_assumed_wide(capsys, trained_hz, notices):
-    whole_clip_model(trained_hz=trained_hz).transcribe(hiss(1), 8000)
+    whole_clip_model(trained_hz=trained_hz).transcribe(soxr.resample(speech(1), 16000, 8000), 8000)
     assert capsys.readouterr().err.count("full band of its rate is assumed") == notices
 
 
@@ -288,7 +316,7 @@ def test_quiet_before_between_and_after_speech_holds_no_letter_and_no_cue(model,
     result, stream = model.transcribe(audio), model.stream()
     within = [[w for w in result.words if start - 0.1 <= w.start_s and w.end_s <= end + 0.1] for start, end in spoken]
     assert all(within) and (*within[0], *within[1]) == result.words
-    assert transcript.to_srt(result).split("\n")[2::4] == [" ".join(word.text for word in each) for each in within]
+    assert subtitles(result).split("\n")[2::4] == [" ".join(word.text for word in each) for each in within]
     for start in range(0, len(audio), 2777):
         stream.feed(audio[start : start + 2777])
     assert stream.partial() == result.text and stream.finish() == result
@@ -302,38 +330,52 @@ def test_more_quiet_changes_no_letter_and_quiet_alone_gives_none(model, samples)
     assert model.transcribe(quiet(3)) == Transcript("", (), 3)
 
 
-def kept_seconds(*parts, **options):
-    """The (start, end) of each utterance."""
-    splitter, spans = PauseSplitter(16000, **options), []
-    for piece in splitter.feed(np.concatenate(parts)) + splitter.finish():
-        start = spans.pop()[0] if spans and spans[-1][1] == piece.start else piece.start
-        spans.append((start, piece.start + len(piece.samples)))
-    return [(start / 16000, end / 16000) for start, end in spans]
+def talk(samples, pause_s):
+    return np.concatenate([part for each in samples for part in (each.read(16000).samples, quiet(pause_s))])
 
 
-def test_pauses_are_cut_with_margins_and_shorter_gaps_are_kept():
-    parts = (hiss(1), quiet(0.3), hiss(1), quiet(0.5), hiss(1), quiet(1), hiss(1), quiet(0.2))
-    assert kept_seconds(*parts) == [(0, 3.9), (4.74, 6)]
-    assert kept_seconds(*parts, short_pauses=True) == [(0, 2.4), (2.74, 3.9), (4.74, 6)]
+@pytest.mark.parametrize("dbfs", [-50, -15])
+def test_hiss_gives_no_word_and_that_is_said(folder, cli, tmp_path, dbfs):
+    soundfile.write(tmp_path / "hiss.wav", quiet(10, dbfs), 16000)
+    result = cli("transcribe", "--checkpoint_dir", folder / "run", tmp_path / "hiss.wav")
+    assert (result.code, result.out) == (0, "\n") and "hiss.wav holds no speech" in result.err
 
 
-def test_a_click_or_a_change_of_background_is_no_utterance():
-    click = hiss(1)[:320]
-    parts = (np.zeros(3360), quiet(2), click, quiet(0.5), click, quiet(2, -55), np.zeros(20000), hiss(1))
-    assert kept_seconds(*parts) == [(5.94, 7)]
+@pytest.mark.slow
+def test_several_sentences_are_as_good_as_their_clips_with_no_flag(tmp_path):
+    options = {"dev_files": (), "test_files": (), "export_dir": "", "feature_cache": tmp_path / "features"}
+    api.train(config=DATA / "en" / "demo.yaml", checkpoint_dir=tmp_path / "run", epochs=8, **options)
+    model, clips = api.load_model(tmp_path / "run"), read_csv(str(DATA / "en" / "dev.csv"))
+    [as_clips] = api.evaluate(tmp_path / "run", DATA / "en" / "dev.csv")
+    result = model.transcribe(talk(clips, 0.25))
+    assert len(result.utterances) == len(clips) and as_clips.cer < 0.3
+    reference = " ".join(clip.transcript for clip in clips)
+    assert scoring.score_clip("", reference, result.text, 0).cer < as_clips.cer + 0.015
 
 
-def test_faint_speech_and_a_held_tone_are_never_taken_for_a_pause(samples):
-    speech, tone = samples[0].read(16000).samples, np.sin(np.arange(32000) / 8) / 10
-    for audio in (speech / 100, np.concatenate([hiss(1) * 5, speech / 30, speech / 30]), tone):
-        assert kept_seconds(audio) == [(0, len(audio) / 16000)]
+def test_a_checkpoint_without_the_shape_of_its_clips_gets_it_from_its_runs_files(tmp_path):
+    run = shutil.copytree(DATA.parent / "tests" / "released" / "format-2" / "run", tmp_path / "run")
+    options = yaml.safe_load((run / "config.yaml").read_text())
+    for train_csv, is_known in ((make_csv(tmp_path / "train.csv", 8), True), (tmp_path / "gone.csv", False)):
+        (run / "config.yaml").write_text(yaml.safe_dump({**options, "train_files": [str(train_csv)]}))
+        assert (api.load_model(run).shape.longest_s < 2) == is_known
+
+
+def test_logits_come_in_order_and_batching_changes_none(model, samples):
+    audio = talk(samples * 4, 1)
+    pieces, batched = list(model.pieces(audio)), list(model.logits(audio))
+    assert [each.start_s for each in batched] == [piece.start / 16000 for piece in pieces] and len(pieces) == 12
+    for piece, each in zip(pieces, batched, strict=True):
+        [alone] = model.runner.logits([piece])
+        np.testing.assert_allclose(each.logits, alone.logits, atol=1e-3)
+        assert len(each.logits) * model.frame_s == pytest.approx(each.end_s - each.start_s, abs=0.04)
 
 
 @pytest.mark.parametrize("split_at_pauses", [False, True])
 def test_no_space_is_put_at_a_pause_if_the_alphabet_has_none(split_at_pauses):
     model = whole_clip_model(letters_of("กขคงจฉชซ"), split_at_pauses=split_at_pauses)
-    result = model.transcribe(np.concatenate([hiss(1), quiet(1.5), hiss(1)]))
-    lines = transcript.to_vtt(result).split("\n")[3::3]
+    result = model.transcribe(np.concatenate([speech(1), quiet(1.5), speech(1)]))
+    lines = subtitles(result, "vtt").split("\n")[3::3]
     assert "".join(lines) == result.text and " " not in result.text
     assert {word.end_s < 1.2 for word in result.words} == {True, False}
     assert all(word.end_s < 1.2 or word.start_s > 2.4 for word in result.words)
@@ -351,8 +393,9 @@ def whole_clip_model(alphabet=ENGLISH, trained_hz=None, **options):
     return Transcriber(spec, weights, GreedyDecoder(alphabet), strategy, **options)
 
 
-def hiss(seconds):
-    return np.random.default_rng(0).normal(0, 0.1, 16000 * seconds).astype(np.float32)
+def speech(seconds):
+    """One sentence, over and over, with no pause."""
+    return np.resize(read_csv(str(DATA / "en" / "train.csv"))[0].read(16000).samples[800:-1600], 16000 * seconds)
 
 
 def text_of(model, samples):
@@ -361,40 +404,27 @@ def text_of(model, samples):
 
 def test_a_model_that_cannot_stream_says_so_once_and_gives_text_at_each_pause(capsys):
     model = whole_clip_model(split_at_pauses=True)
-    stream, chunk = model.stream(), hiss(1)
+    stream, chunk = model.stream(), speech(1)
     stream.feed(chunk)
     assert stream.partial() == ""
     chunk[:] = 0  # as a sound card's buffer is filled again
     stream.feed(chunk)
-    assert stream.partial() == text_of(model, np.concatenate([hiss(1), chunk])) != ""
+    assert stream.partial() == text_of(model, np.concatenate([speech(1), chunk])) != ""
     assert stream.partial() == stream.finish().text
     assert capsys.readouterr().err.count("text comes only at pauses or at the end") == 1
-    assert model.stream().finish() == Transcript("", (), 0) and text_of(model, hiss(1)[:100]) == ""
+    assert model.stream().finish() == Transcript("", (), 0) and text_of(model, speech(1)[:100]) == ""
 
 
-def test_a_long_recording_is_cut_at_its_pauses_for_a_model_that_cannot_stream(tmp_path, capsys):
-    model, audio = whole_clip_model(), hiss(125)
-    for second in (10, 40, 95):  # the first would leave too short a part
-        audio[second * 16000 : second * 16000 + 6400] = 0
+def test_a_long_stream_ends_as_its_file_does_whether_or_not_it_is_watched(samples, tmp_path):
+    model, audio = whole_clip_model(), np.concatenate([talk(samples, 1), speech(35), talk(samples, 3)])
     soundfile.write(tmp_path / "long.wav", audio, 16000, "FLOAT")
-    whole, stream = model.transcribe(tmp_path / "long.wav"), model.stream()
-    for start in range(0, len(audio), 77777):
-        stream.feed(audio[start : start + 77777])
-    assert stream.finish() == whole
-    parts = np.split(audio, [40 * 16000 + 3200, 95 * 16000 + 3200])
-    assert whole.text == " ".join(text_of(model, part) for part in parts)
-    assert 124.5 < whole.words[-1].end_s <= whole.duration_s == 125
-    said = capsys.readouterr().err
-    assert (said.count("long.wav is long"), said.count("The stream is long")) == (1, 1)
-
-
-@pytest.mark.slow
-def test_a_model_that_cannot_stream_holds_only_a_part_of_a_long_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(pauses, "LONGEST_S", 12)
-    model = whole_clip_model()
-    text_of(model, hiss(1))
-    soundfile.write(tmp_path / "long.wav", hiss(300), 16000)
-    assert peak_bytes_of_transcribing(model, tmp_path / "long.wav") < 0.6 * 300 * 16000 * 4
+    whole, watched, unwatched = model.transcribe(tmp_path / "long.wav"), model.stream(), model.stream()
+    for start in range(0, len(audio), 17777):
+        watched.feed(audio[start : start + 17777])
+        unwatched.feed(audio[start : start + 17777])
+        latest = watched.partial()
+    assert watched.finish() == unwatched.finish() == whole
+    assert latest == whole.text and len(whole.utterances) > 5
 
 
 @pytest.mark.slow
@@ -417,8 +447,8 @@ def test_a_strategy_of_several_devices_is_used_as_one(tmp_path):
 def test_precision_applies_unless_the_model_streams_and_then_that_is_said(folder, samples, cli):
     result = cli("transcribe", "--checkpoint_dir", folder / "run", "--precision", "bfloat16", samples[0].path)
     assert result.out == samples[0].transcript + "\n" and "--precision has no effect" in result.err
-    exact, rounded = (text_of(whole_clip_model(precision=each), hiss(20)) for each in ("float32", "bfloat16"))
-    assert 0 < scoring.score_clip("hiss", exact, rounded, 0).cer < 0.2
+    exact, rounded = (text_of(whole_clip_model(precision=each), speech(20)) for each in ("float32", "bfloat16"))
+    assert 0 < scoring.score_clip("", exact, rounded, 0).cer < 0.2
 
 
 @pytest.mark.parametrize("output_format", ["text", "json", "srt", "vtt"])

@@ -1,5 +1,6 @@
 """Audio -> text, a piece at a time, so that any length fits in memory."""
 
+import dataclasses
 import functools
 import io
 import itertools
@@ -15,6 +16,7 @@ import soxr
 
 from deepspeech_tf import console
 from deepspeech_tf.backend import tf
+from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
@@ -22,6 +24,9 @@ from deepspeech_tf.console import log
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.audio.bandwidth import BandwidthMeter, narrow_band_notice
 from deepspeech_tf.data.audio.pauses import SHORT_PAUSE_S, ClipShape, Piece, Splitter, speech_pieces
+from deepspeech_tf.data.manifests.index import SampleIndex
+from deepspeech_tf.data.manifests.read import iterate_manifest
+from deepspeech_tf.data.manifests.shape import shape_of
 from deepspeech_tf.decoding.base import Decoder, Search
 from deepspeech_tf.decoding.run import decoder_for_run
 from deepspeech_tf.devices import runtime
@@ -41,12 +46,25 @@ def transcriber_for(config: Config, split_at_pauses: bool = False) -> "Transcrib
     """Choose the device, and load the model and the decoder that the options name."""
     devices = runtime.start(config.devices, one_device=True)
     spec, weights = load_for_use(config)
+    if not len(spec.trained_on.clip_shape):
+        trained_on = dataclasses.replace(spec.trained_on, clip_shape=np.array(_recalled_shape(config.load_dir)))
+        spec = dataclasses.replace(spec, trained_on=trained_on)
     decoder = decoder_for_run(config, spec, weights)
     log.info("Transcribing with %s.", decoder.description)
     rater = confidence.load([config.save_dir, config.load_dir], spec, weights, decoder)
     precision = transcribing_precision(spec, devices)
     with out_of_memory_explained():
         return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision, rater)
+
+
+def _recalled_shape(folder: Path) -> ClipShape:
+    """For a checkpoint that does not describe its training clips: from the files that its run names, if they exist."""
+    try:
+        options = runlog.read_run(folder).config
+        samples = SampleIndex(sample for path in options["train_files"] for sample in iterate_manifest(path))
+    except (UserError, LookupError, TypeError):
+        return ClipShape()
+    return shape_of(samples, bool(options.get("trim_silence")))
 
 
 def transcribing_precision(spec: ModelSpec, devices: runtime.Runtime) -> str:
@@ -81,7 +99,7 @@ class Transcriber:
         self.runner = Runner(self.network, spec, device)
         self.sample_rate, self.can_stream = spec.features.audio_sample_rate, can_stream(spec)
         self.frame_s = spec.extractor.hop_samples * spec.family.output_stride / self.sample_rate
-        self.shape = ClipShape()
+        self.shape = ClipShape.of(spec.trained_on.clip_shape)
         if split_at_pauses:
             self.shape = self.shape._replace(pause_s=min(self.shape.pause_s, SHORT_PAUSE_S))
         self._warn_once = functools.cache(log.warning)
@@ -167,10 +185,12 @@ class _Recording:
         return self._num_samples / self._rate
 
     def pieces(self) -> Iterator[Piece]:
-        bandwidth = BandwidthMeter(self._rate)
+        bandwidth, piece = BandwidthMeter(self._rate), None
         for piece in speech_pieces(self._read(), self._rate, self._model.shape):
             bandwidth.add(piece.samples)
             yield piece
+        if piece is None:
+            log.warning("%s holds no speech, only silence or steady noise.", self._name)
         _warn_of_narrow_band(self._name, bandwidth, self._model.spec)
 
     def _read(self) -> Iterator[np.ndarray]:

@@ -12,6 +12,7 @@ from deepspeech_tf.data.audio.voice import FRAME_S, Span, frames_in
 SHORT_PAUSE_S = 0.4  # with --split_at_pauses
 LONGEST_S = 30  # of the speech in a piece, even if it has no pause
 
+_SHORTEST_PAUSE_S = 0.16
 _LONGEST_PAUSE_S = 2.0  # that a piece may hold, within it or at one end
 _STEP_S = 10  # pieces are settled at multiples of this, so how the audio is chunked changes nothing
 _QUIETEST_S = 0.2
@@ -22,10 +23,10 @@ class ClipShape(NamedTuple):
     """How speech and silence lie in a model's training clips. The defaults serve a model that has no record of it."""
 
     longest_s: float = 20.0  # nearly all clips are shorter
-    pause_s: float = 0.7  # nearly all have only shorter pauses between their words
+    pause_s: float = 0.8  # nearly all have only shorter pauses between their words
     edge_s: float = 0.8  # nearly all have less silence at each end
-    lead_s: float = 0.1  # the usual time before the loud part of the speech
-    tail_s: float = 0.2  # and after it
+    lead_s: float = 0.06  # the usual time before the loud part of the speech
+    tail_s: float = 0.14  # and after it
 
     @classmethod
     def of(cls, stored: np.ndarray) -> "ClipShape":
@@ -45,7 +46,8 @@ class ClipShape(NamedTuple):
         lengths, *silences = np.transpose(rows) * FRAME_S
         pauses, leads, tails = np.minimum(silences, _LONGEST_PAUSE_S - FRAME_S)
         length, pause, edge = np.quantile([lengths, pauses, np.maximum(leads, tails)], _NEARLY_ALL, axis=1)
-        return cls.of(np.array([min(length, LONGEST_S), pause + FRAME_S, edge, np.median(leads), np.median(tails)]))
+        length, pause = min(length, LONGEST_S), max(pause + FRAME_S, _SHORTEST_PAUSE_S)
+        return cls.of(np.round([length, pause, edge, np.median(leads), np.median(tails)], 2))
 
 
 class Piece(NamedTuple):
@@ -133,7 +135,7 @@ def _within_limit(start: int, end: int, power: np.ndarray) -> Iterator[Span]:
     longest, window = frames_in(LONGEST_S), frames_in(_QUIETEST_S)
     while end - start > longest:
         half = start + longest // 2
-        loudness = np.convolve(power[half : start + longest].sum(axis=1), np.ones(window), "valid")
+        loudness = np.convolve(np.sqrt(power[half : start + longest]).sum(axis=1), np.ones(window), "valid")
         cut = half + int(loudness.argmin()) + window // 2
         yield start, cut
         start = cut
