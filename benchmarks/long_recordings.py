@@ -1,7 +1,7 @@
 """Join a set's clips into one recording, with pauses and noise, and compare `transcribe` on it with its clips.
 
 The clips are cut from that same recording, noise included, and are read whole, in batches, as `evaluate` reads them.
-Times are CPU seconds from the audio file to the text, after a warm-up. Loading the model is left out of both.
+Decoding is greedy. Times are CPU seconds from the audio file to the text, once the model is loaded and warmed up.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--snr", type=float, default=30, help="speech over noise, in dB")
     args = parser.parse_args()
 
-    model = api.load_model(args.run, greedy=True)
+    model = api.load_model(args.run, greedy=True, automatic_mixed_precision=True)
     rate, samples = model.sample_rate, read_csv(str(args.corpus / f"{args.split}.csv"))
     samples = [samples[index] for index in np.linspace(0, len(samples) - 1, args.clips or len(samples), dtype=int)]
     recording, spans = join([each.read(rate).samples for each in samples], rate, args.pauses, args.snr)

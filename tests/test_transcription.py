@@ -224,7 +224,7 @@ def test_a_long_file_is_not_held_in_memory_and_its_progress_is_shown(model, samp
     soundfile.write(tmp_path / "long.wav", np.resize(talk(samples, 1), 600 * 16000), 16000)
     model.transcribe(samples[0].path)
     assert peak_bytes_of_transcribing(model, tmp_path / "long.wav") < 0.3 * 600 * 16000 * 4
-    assert "long.wav: 300 of 600 seconds" in capsys.readouterr().err
+    assert "long.wav: 300 of 600 s" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("rate", "dtype", "channels"), [(16000, "int16", 1), (48000, "float64", 2)])

@@ -40,12 +40,13 @@ class Runner:
             chunk = [tf.TensorSpec([None, spec.extractor.size]), state]
             self._step = tf.function(lambda *inputs: spec.family.stream(network, *inputs), chunk, autograph=False)
 
-    def logits(self, pieces: Iterable[Piece]) -> Iterator[PieceLogits]:
-        """In the order of `pieces`, of which it holds a few minutes at most."""
+    def logits(self, pieces: Iterable[Piece], reach: Callable[[int], None] = lambda _: None) -> Iterator[PieceLogits]:
+        """In the order of `pieces`, a few minutes at a time. `reach` is told the progress, in samples."""
         for gathered in _gathered(pieces, _SORTED_S * self._rate):
             results: dict[int, np.ndarray] = {}
             for batch in _batches(gathered, _BATCH_S * self._rate):
                 results |= zip((piece.start for piece in batch), self._batch_logits(batch), strict=True)
+                reach(gathered[len(results) - 1].end)
             for piece in gathered:
                 yield PieceLogits(piece.start / self._rate, piece.end / self._rate, results[piece.start])
 

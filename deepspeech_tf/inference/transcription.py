@@ -120,16 +120,20 @@ class Transcriber:
         `sample_rate` is an array's, by default the model's own. A file knows its rate.
         """
         recording = _Recording(self, path, sample_rate)
-        utterances = [self.utterance(piece) for piece in self.runner.logits(recording.pieces())]
+        utterances = [self.utterance(piece) for piece in self.runner.logits(recording.pieces(), recording.reach)]
         return self.transcript(utterances, recording.duration_s)
 
     def pieces(self, path: Audio) -> Iterator[Piece]:
         """The speech of a recording, cut as `transcribe` cuts it."""
-        return _Recording(self, path).pieces()
+        recording = _Recording(self, path)
+        for piece in recording.pieces():
+            yield piece
+            recording.reach(piece.end)
 
     def logits(self, path: Audio) -> Iterator[PieceLogits]:
         """Of each of those pieces. Its frames are `frame_s` apart."""
-        return self.runner.logits(self.pieces(path))
+        recording = _Recording(self, path)
+        return self.runner.logits(recording.pieces(), recording.reach)
 
     def utterance(self, piece: PieceLogits) -> Utterance:
         search, alphabet = self.decoder.start(), self.spec.alphabet
@@ -171,13 +175,20 @@ class _Recording:
             samples = _Converter(sample_rate, self._rate)(audio, last=True)
             size = reading.BLOCK_S * self._rate
             self._name, self._blocks = "The array", np.split(samples, range(size, len(samples), size))
-            self._expected_s: float | None = len(samples) / self._rate
-            return
-        self._name = name = _file_name(audio)
-        if sample_rate is not None:
-            raise UserError(f"sample_rate is for arrays, and {name} is a file, which gives its own rate. Leave it out.")
-        self._blocks = reading.stream_audio(audio, self._rate, name)
-        self._expected_s = reading.duration_s(audio) if isinstance(audio, str | os.PathLike) else None
+            expected_s: float | None = len(samples) / self._rate
+        else:
+            self._name = name = _file_name(audio)
+            if sample_rate is not None:
+                raise UserError(f"sample_rate is for arrays, and {name} is a file with its own rate. Leave it out.")
+            self._blocks = reading.stream_audio(audio, self._rate, name)
+            expected_s = reading.duration_s(audio) if isinstance(audio, str | os.PathLike) else None
+        total = math.ceil(expected_s) if expected_s else None
+        self._seconds, self._shown_s = console.progress(itertools.count(), f"Transcribing {self._name}", total, "s"), 0
+
+    def reach(self, sample: int) -> None:
+        """Show the progress up to here."""
+        while self._shown_s < sample // self._rate:
+            self._shown_s = next(self._seconds)
 
     @property
     def duration_s(self) -> float:
@@ -194,14 +205,10 @@ class _Recording:
         _warn_of_narrow_band(self._name, bandwidth, self._model.spec)
 
     def _read(self) -> Iterator[np.ndarray]:
-        total = math.ceil(self._expected_s) if self._expected_s else None
-        seconds = console.progress(itertools.count(), f"Transcribing {self._name}", total, "seconds")
         try:
             for block in self._blocks:
                 yield block
                 self._num_samples += len(block)
-                while next(seconds) < self.duration_s - 1:
-                    pass
         except reading.EndsEarly as error:
             log.warning("%s Only the %.1f s that could be read are transcribed.", error, self.duration_s)
 

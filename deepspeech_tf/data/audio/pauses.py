@@ -135,7 +135,7 @@ def _within_limit(start: int, end: int, power: np.ndarray) -> Iterator[Span]:
     longest, window = frames_in(LONGEST_S), frames_in(_QUIETEST_S)
     while end - start > longest:
         half = start + longest // 2
-        loudness = np.convolve(np.sqrt(power[half : start + longest]).sum(axis=1), np.ones(window), "valid")
+        loudness = np.convolve(np.log(power[half : start + longest].sum(axis=1) + 1e-10), np.ones(window), "valid")
         cut = half + int(loudness.argmin()) + window // 2
         yield start, cut
         start = cut
