@@ -4,15 +4,16 @@ That scorer is one file, which appears whole and names the weights that it was t
 killed, extended or copied, the scorer either fits the checkpoint or is seen not to.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from deepspeech_tf.checkpoints.store import CheckpointStore
-from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import command_line, log
@@ -21,13 +22,16 @@ from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.lm.scorer import Tuning, read_scorer
 from deepspeech_tf.errors import UserError
 
+if TYPE_CHECKING:
+    from deepspeech_tf.checkpoints.stored import ModelSpec
+
 FILE = "run.scorer"
 
 
 def fingerprint(spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> str:
     """Tells the weights from those of any other checkpoint, wherever the run is moved or copied."""
     digest, published = hashlib.sha256(), spec.base.layers if spec.base else ()
-    for name in sorted(name for name in weights if layer_of(name) not in published):
+    for name in sorted(name for name in weights if name.partition("/")[0] not in published):
         digest.update(np.ascontiguousarray(weights[name], "<f4").data)
     return digest.hexdigest()
 
@@ -40,7 +44,7 @@ def tuning_of(path: Path) -> Tuning:
 def kept_scorer(config: Config) -> Path | None:
     """Of the run that the options name. After a transfer that is the save folder, not its source."""
     typed, folder = config.checkpoints, config.load_dir
-    if (typed.save_checkpoint_dir or typed.checkpoint_dir) and CheckpointStore(config.save_dir).paths():
+    if (typed.save_checkpoint_dir or typed.checkpoint_dir) and any(config.save_dir.glob("*.npz")):
         folder = config.save_dir
     path = (folder.parent if folder.is_file() else folder) / FILE
     return path if path.is_file() else None
