@@ -5,7 +5,6 @@ other features into a probability. In a script without spaces, each character co
 """
 
 import codecs
-import hashlib
 import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,10 +17,11 @@ import regex
 from rapidfuzz.distance import Levenshtein
 
 from deepspeech_tf import files
-from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
+from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding.base import Decoder, Hypothesis
+from deepspeech_tf.decoding.run import fingerprint
 from deepspeech_tf.decoding.spacing import UNSPACED
 from deepspeech_tf.errors import UserError
 
@@ -179,7 +179,65 @@ def _logistic_regression(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return coefficients
 
 
-def _fingerprint(spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> str:
+def calibrated(self) -> bool:
+        return self.coefficients is not None
+
+    @property
+    def description(self) -> str:
+        if self.calibrated:
+            return f"Confidences are calibrated on {count(self.dev_words, 'word')} of the dev set."
+        return (
+            "Confidences are not calibrated for this model and decoder: they rank the words, but are no true "
+            "probabilities. `train` calibrates them if it has --dev_files."
+        )
+
+    def of_labels(self, logits: np.ndarray, hypothesis: Hypothesis) -> list[float]:
+        """For each label, the probability that its word is right; 1 for a space. logits are [frames, classes]."""
+        rated = np.ones(len(hypothesis.labels))
+        if words := word_spans(hypothesis.labels, self.decoder.alphabet):
+            scores = _features(logits, hypothesis, words, self.decoder) @ _as_vector(self.coefficients or _UNCALIBRATED)
+            for word, probability in zip(words, _sigmoid(scores), strict=True):
+                rated[word.start : word.stop] = probability
+        return rated.round(3).tolist()
+
+
+def are_right(words: Sequence[Span], transcript: str, alphabet: Alphabet) -> np.ndarray:
+    """Which of the decoded `words` match the transcript's, once the two are aligned as for the WER."""
+    reference = [word.text for word in word_spans(alphabet.spell(transcript)[0], alphabet)]
+    right = np.zeros(len(words), bool)
+    for block in Levenshtein.editops([word.text for word in words], reference).as_matching_blocks():
+        right[block.a : block.a + block.size] = True
+    return right
+
+
+def fit(decoder: Decoder, logits: Iterable[np.ndarray], transcripts: Iterable[str]) -> Confidence:
+    """On clips that the model was not trained on. It stays uncalibrated if they give too few words."""
+    features, right = [], []
+    for clip, transcript in zip(logits, transcripts, strict=True):
+        search = decoder.start()
+        search.feed(clip)
+        hypothesis = search.best()
+        if words := word_spans(hypothesis.labels, decoder.alphabet):
+            features.append(_features(clip, hypothesis, words, decoder))
+            right.append(are_right(words, transcript, decoder.alphabet))
+    if (total := sum(map(len, right))) < FEWEST_WORDS:
+        return Confidence(decoder)
+    fitted = _logistic_regression(np.concatenate(features), np.concatenate(right))
+    return Confidence(decoder, dict(zip(_FEATURES, fitted.tolist(), strict=True)), total)
+
+
+def _logistic_regression(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Newton's method, which is safe from zero, since the curvature is greatest there."""
+    coefficients, prior = np.zeros(x.shape[1]), _as_vector(_UNCALIBRATED)
+    for _ in range(30):
+        predicted = _sigmoid(x @ coefficients)
+        gradient = x.T @ (predicted - y) + _PRIOR * (coefficients - prior)
+        curvature = (x.T * predicted * (1 - predicted)) @ x + _PRIOR * np.eye(len(prior))
+        coefficients -= np.linalg.solve(curvature, gradient)
+    return coefficients
+
+
+def fingerprint(spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> str:
     """Tells one checkpoint from another by its trained biases, which are few and change with every update."""
     published = spec.base.layers if spec.base else ()
     names = sorted(name for name in weights if name.endswith("bias") and layer_of(name) not in published)
@@ -200,7 +258,7 @@ def calibrate(
         log.info("Confidences stay uncalibrated: the model writes under %d words on the dev set.", FEWEST_WORDS)
         return
     stored = {each.decoder.identity: {"coefficients": each.coefficients, "words": each.dev_words} for each in fits}
-    record = {"format_version": FORMAT_VERSION, "model": _fingerprint(spec, weights), "decoders": stored}
+    record = {"format_version": FORMAT_VERSION, "model": fingerprint(spec, weights), "decoders": stored}
     if files.write_or_keep(folder / FILE, json.dumps(record, indent=2) + "\n", _KIND):
         log.info("%s", fits[-1].description)
 
@@ -213,7 +271,7 @@ def load(places: Iterable[Path], spec: ModelSpec, weights: Mapping[str, np.ndarr
             record = json.loads(files.read_text(path))
             if record["format_version"] != FORMAT_VERSION:
                 log.warning("%s is from a later release of deepspeech-tf, so it is not used.", path)
-            elif record["model"] == _fingerprint(spec, weights) and decoder.identity in record["decoders"]:
+            elif record["model"] == fingerprint(spec, weights) and decoder.identity in record["decoders"]:
                 found = record["decoders"][decoder.identity]
                 coefficients = {name: float(value) for name, value in found["coefficients"].items()}
                 return Confidence(decoder, coefficients, int(found["words"]))
