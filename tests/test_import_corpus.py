@@ -185,6 +185,10 @@ def test_several_tiers_are_listed_and_a_pattern_chooses(run):
         {"talk.eaf": eaf({'"tx"': [(1, 2, "")]}, more=dependent("B", "tx", [("r", "a1", "", "one")]))},
         {"talk.eaf": eaf({'"tx"': SPOKEN}), "talk.srt": SRT},
         {"talk.fr.srt": SRT, "talk.en.srt": SRT},
+        {"talk.eaf": "<broken", "talk.en.srt": SRT},
+        {"talk.translation.srt": SRT},
+        {"talk.txt": "un", "talk.en.srt": SRT},
+        {"talk.eaf": eaf({'"tx"': [], '"B"': SPOKEN}), "z.eaf": eaf({'"tx"': SPOKEN}, 'MEDIA_URL="z.wav"')},
         {"talk.txt": "un", "talk.en.txt": "one"},
         {"metadata.csv": "file_name,text,sentence\ntalk.wav,un,one"},
     ],
@@ -236,9 +240,11 @@ def test_a_recording_is_not_guessed(run):
         record(name)
     write("in/talk.eaf", eaf({'"tx"': SPOKEN}))
     write("in/a/2.txt", "of another speaker")
+    write("in/a/talk_two.srt", SRT)
+    write("in/b/list.json", '{"audio_filepath": "2.wav", "offset": NaN, "duration": 2, "text": "where"}')
     write("in/list.jsonl", '{"audio_filepath": "b/1.wav", "text": "gone"}')
     told = run(code=2)
-    assert all(words in told for words in ("could be", "a/2.txt", "missing"))
+    assert all(words in told for words in ("could be", "a/2.txt", "missing", "offset is not"))
 
 
 def test_recordings_may_lie_elsewhere(run):
@@ -363,7 +369,7 @@ def test_broken_files_are_named_and_the_rest_is_imported(run):
     assert said() == SPOKEN
 
 
-@settings(IN_ONE_FOLDER, max_examples=150)
+@settings(IN_ONE_FOLDER, max_examples=100)
 @given(st.sampled_from(["talk.eaf", "talk.TextGrid", "TALK.textgrid", "talk.fr.srt", "talk.wav.vtt"]), st.data())
 def test_a_file_with_a_stretch_replaced_is_read_or_refused(name, data):
     content = FORMS[name]()

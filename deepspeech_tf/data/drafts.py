@@ -94,7 +94,11 @@ def remembered(media: str | Path, cues: Iterable[Cue], source: Path) -> set[str]
         return set()
     marks, found = set(), set(_timed_marks(cues))
     for path in _folder(media).glob("*.json"):
-        draft = {(start_ms, each) for start_ms, each in json.loads(path.read_bytes())}
+        try:
+            draft = {(start_ms, each) for start_ms, each in json.loads(path.read_bytes())}
+        except (ValueError, TypeError):
+            log.warning("%s is damaged, so a draft of %s may pass for a person's transcript.", path, media)
+            continue
         is_newer = path.stat().st_mtime <= source.stat().st_mtime
         if any(start_ms is not None or is_newer for start_ms, _ in draft & found):
             marks |= {each for _, each in draft}

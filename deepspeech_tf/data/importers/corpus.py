@@ -13,23 +13,22 @@ from deepspeech_tf import console, files
 from deepspeech_tf.config.importing import CommonVoiceOptions, CorpusOptions, ImportOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data import drafts, text
-from deepspeech_tf.data.importers import elan, lasting_split, lists, output, parquet, sidecars, tiers
+from deepspeech_tf.data.importers import elan, lasting_split, lists, output, parquet, segments, sidecars, tiers
 from deepspeech_tf.data.importers.common_voice import has_tables, import_common_voice
 from deepspeech_tf.data.importers.folder import Recordings, folded, is_media, walk
 from deepspeech_tf.data.importers.librispeech import import_librispeech
 from deepspeech_tf.data.importers.screening import LeftOut, Screen, Utterance
 from deepspeech_tf.data.importers.tiers import Document, Tier
-from deepspeech_tf.data.manifests.check import SKIPPED_FILE
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.data.manifests.split import SETS
 from deepspeech_tf.errors import UserError, explain_os_error
 
 EMBEDDED_AUDIO_FOLDER = "audio-from-parquet"
 _MAX_DURATION_S = 30.0
-_TOLERATED_OVERLAP_S = 0.25  # boundaries are set by hand, and mostly in silence
 _WORD_S = 0.5
 _MOST_WARNINGS = 10
 _CSV_NAMES = [f"{name}.csv" for name in SETS]
+_REPORTS = (files.SKIPPED_CLIPS.name, "audit table")
 _NO_TRANSCRIPT = re.compile(r"(readme|licen[cs]e|copying|changelog|alphabet|left_out|requirements)\b")
 _PARTS = {"train": "train", "dev": "dev", "val": "dev", "valid": "dev", "validation": "dev", "test": "test"}
 _FORMATS = (
@@ -66,23 +65,26 @@ def _reader(path: Path, destination: Path) -> Reader | None:
         return functools.partial(parquet.read_parquet, audio_dir=destination / EMBEDDED_AUDIO_FOLDER)
     if suffix in (".json", ".jsonl", ".manifest") and (name == "metadata.jsonl" or "audio_filepath" in _head(path)):
         return lists.read_json
-    if suffix in (".csv", ".tsv") and name != SKIPPED_FILE and "wav_filename" in _head(path):
+    if suffix in (".csv", ".tsv") and "wav_filename" in _head(path):
         return lists.read_own_csv
     if name == "metadata.csv":
         return lists.read_metadata_csv
     return None if suffix == ".txt" and _NO_TRANSCRIPT.match(name) else _SIDECARS.get(suffix)
 
 
+def _is_earlier_output(path: Path, root: Path, destination: Path) -> bool:
+    """Such a table may hold a text that has been corrected since. An earlier import counts if it is asked for."""
+    if path.name not in _CSV_NAMES:
+        return path.suffix == ".csv" and files.recorded_kind(path) in _REPORTS
+    if path.parent == destination:
+        return files.recorded_kind(path) is not None
+    return path.parent != root and (path.parent / lasting_split.SPLIT_FILE).exists()
+
+
 def _files(root: Path, destination: Path) -> list[Path]:
     if root.is_dir():
         found = walk(root, [destination / EMBEDDED_AUDIO_FOLDER])
-        imported = {*_CSV_NAMES, lasting_split.SPLIT_FILE}
-
-        def is_earlier_output(path: Path) -> bool:
-            is_ours = path.name in imported and (path.parent / lasting_split.SPLIT_FILE).exists()
-            return (path.name in imported and path.parent == destination) or (is_ours and path.parent != root)
-
-        return [path for path in found if not is_earlier_output(path)]
+        return [path for path in found if not _is_earlier_output(path, root, destination)]
     if not root.is_file():
         raise UserError(f"{root}: there is no such file or folder.")
     if is_media(root):
@@ -110,27 +112,32 @@ def _part(path: Path, root: Path) -> str:
 
 def _read(sources: Sequence[tuple[Path, Reader]], recordings: Recordings, left_out: list[LeftOut]) -> list[Document]:
     """A file that cannot be read does not hold up the rest."""
-    documents = []
+    documents, unread = [], set()
     for path, reader in console.progress(sources, "Reading", len(sources), "files"):
         try:
             documents.append(reader(path, recordings))
         except (UserError, OSError) as error:
             cause = explain_os_error(error) if isinstance(error, OSError) else str(error)
             left_out.append(LeftOut("", "", "a file that cannot be read", cause.replace("\n", " ")))
+            unread.add(folded(path.name).partition(".")[0])
             if len(left_out) <= _MOST_WARNINGS:
                 log.warning("Not imported: %s", cause)
-    timed = {
-        each.recording for each in documents if each.path.suffix.lower() not in (".txt", ".lab") and each.recording
-    }
+    timed = {each.recording for each in documents if not _is_plain_text(each) and not each.name_suffix} - {"", None}
     kept = []
     for each in documents:
-        if each.recording in timed and each.path.suffix.lower() in (".txt", ".lab"):
+        if each.recording and folded(each.path.name).partition(".")[0] in unread:
+            tiers.distrust(each)  # it may be the translation of the one that was not read
+        if each.recording in timed and _is_plain_text(each):
             left_out.append(LeftOut(str(each.path), "", "a text without times, whose recording also has a timed one"))
         elif each.recording == "" and not any(tier.sample for tier in each.tiers):
             left_out.append(_without_recording(each))
         else:
             kept.append(each)
     return kept
+
+
+def _is_plain_text(document: Document) -> bool:
+    return _SIDECARS.get(document.path.suffix.lower()) is sidecars.read_plain_text
 
 
 def _without_recording(document: Document) -> LeftOut:
@@ -167,64 +174,6 @@ def _drop_drafts(documents: Iterable[Document], checked: Sequence[str], left_out
         )
 
 
-def _overlap_s(left: Utterance, right: Utterance) -> float:
-    return min(left.end or 0, right.end or 0) - max(left.start or 0, right.start or 0)
-
-
-def _without_conflicts(utterances: Sequence[Utterance], screen: Screen) -> list[Utterance]:
-    """One speaker's clip with two different texts has at least one that is wrong."""
-    texts: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-
-    def clip(each: Utterance) -> tuple[str, str]:
-        return each.sample.name, each.speaker if each.end else ""  # two speakers' segments are an overlap
-
-    for each in utterances:
-        texts[clip(each)][drafts.mark(each.transcript)] = each.place
-    kept = []
-    for each in utterances:
-        own = drafts.mark(each.transcript)
-        if others := [place for mark, place in texts[clip(each)].items() if mark != own]:
-            screen.leave_out(each, "the same audio has another transcript", f"in {others[0]}")
-        else:
-            kept.append(each)
-    return kept
-
-
-def _without_overlaps(utterances: Sequence[Utterance], others: Sequence[Utterance], screen: Screen) -> list[Utterance]:
-    """Where two people speak at once, neither text holds all that is heard."""
-    timed = [each for each in [*utterances, *others] if each.end is not None and each.transcript.strip()]
-    overlapped: dict[int, str] = {}
-    latest: Utterance | None = None  # of those that began earlier in this recording, the one that ends last
-    for each in sorted(timed, key=lambda each: (each.audio_path, each.start or 0)):
-        if latest and latest.audio_path == each.audio_path:
-            shortest_s = min(_overlap_s(each, each), _overlap_s(latest, latest))
-            if _overlap_s(each, latest) > min(_TOLERATED_OVERLAP_S, shortest_s / 2):
-                overlapped |= {id(each): latest.place, id(latest): each.place}
-            latest = max(latest, each, key=lambda either: either.end or 0)
-        else:
-            latest = each
-    for each in utterances:
-        if id(each) in overlapped:
-            screen.leave_out(each, "overlapping speech (--keep_overlaps)", f"with {overlapped[id(each)]}")
-    return [each for each in utterances if id(each) not in overlapped]
-
-
-def _well_timed(utterances: Iterable[Utterance], screen: Screen) -> list[Utterance]:
-    """Also drops the empty ones, and the second listing of any, since neither is speech that overlaps."""
-    kept: dict[tuple[str, str], Utterance] = {}
-    for each in utterances:
-        key = each.sample.name, drafts.mark(each.transcript)
-        if not each.transcript.strip():
-            screen.leave_out(each, "empty: it has no text")
-        elif (each.start or 0) < 0 or (each.end is not None and each.end <= (each.start or 0)):
-            screen.leave_out(each, "it has no length, or lies before the start of its recording")
-        elif key in kept:
-            screen.leave_out(each, "listed twice", f"first in {kept[key].place}")
-        else:
-            kept[key] = each
-    return list(kept.values())
-
-
 def _speech(
     chosen: Sequence[tuple[Document, list[Tier]]], parts: dict[Path, str], left_out: list[LeftOut]
 ) -> tuple[list[Utterance], list[Utterance]]:
@@ -254,7 +203,7 @@ def _announce(chosen: Sequence[tuple[Document, list[Tier]]], recordings: Recordi
         log.info("Taking these for the speech:\n%s", tiers.listing(taken))
     lengths: dict[str, list[float]] = defaultdict(list)
     for tier in taken:
-        lengths[tier.name] += [_overlap_s(each, each) for each in tier.utterances if each.end]
+        lengths[tier.name] += [each.end - (each.start or 0) for each in tier.utterances if each.end]
     if short := [name for name, seconds in lengths.items() if seconds and statistics.median(seconds) < _WORD_S]:
         log.warning('"%s" seems to hold single words or sounds. A tier of whole utterances trains better.', short[0])
     if found := recordings.found_elsewhere:
@@ -316,9 +265,9 @@ def import_corpus(
     used_stems = {os.path.splitext(path)[0] for path in used}
     unused = (path for path in parts if is_media(path) and os.path.splitext(path)[0] not in used_stems)
     screen.left_out += [*left_out, *(LeftOut("", str(path), "a recording with no transcript") for path in unused)]
-    utterances = _without_conflicts(_well_timed(utterances, screen), screen)
+    utterances = segments.without_conflicts(segments.well_timed(utterances, screen), screen)
     if not options.keep_overlaps:
-        utterances = _without_overlaps(utterances, others, screen)
+        utterances = segments.without_overlaps(utterances, others, screen)
     if not (usable := screen.usable(utterances)):
         raise output.nothing_usable(", ".join(given), screen, "--help lists the flags that change these rules.")
     if splitting.resplit:

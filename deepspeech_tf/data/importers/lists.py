@@ -22,6 +22,7 @@ from deepspeech_tf.errors import UserError
 AUDIO_COLUMNS = ("audio_filepath", "file_name", "audio_file_name", "audio_file", "audio", "path")
 _SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id", "speaker_name")
 _TEXT_COLUMN = re.compile(r"(raw_|normali[sz]ed_)?(text|sentence|transcript|transcription)(_raw|_normali[sz]ed)?")
+_NEXT_VALUE = re.compile(r"[^\s\[\],]")
 _MOST_COLUMNS = 100
 
 Row = tuple[str, Mapping[str, Any]]  # its place, and its cells by the column's name
@@ -42,6 +43,8 @@ def _segment(cells: Mapping[str, Any], audio: str) -> tuple[float | None, float 
     offset_s, duration_s = _time(cells.get("offset")), _time(cells.get("duration"))
     if not duration_s or (not offset_s and duration_s > (reading.duration_s(audio) or math.inf) - 0.5):
         return offset_s or None, None  # the whole file, whose duration may be rounded
+    if offset_s is None and "offset" in cells:
+        raise ValueError("its offset is not a number")
     return offset_s or 0.0, round((offset_s or 0.0) + duration_s, 6)
 
 
@@ -83,19 +86,16 @@ def locator(path: Path, recordings: Recordings) -> Callable[[Mapping[str, Any]],
 
 def _json_rows(path: Path, content: str, left_out: list[LeftOut]) -> Iterator[Row]:
     """An object on each line, as NeMo needs, or an array or indented objects, as other tools leave them."""
-    decoder, position, line = json.JSONDecoder(strict=False), 0, 1
-    while opening := re.compile(r"[^\s\[\],]").search(content, position):
-        line += content.count("\n", position, opening.start())
-        following = re.compile(r"\n\s{0,40}\{|\Z").search(content, opening.end())
-        end = following.start() if following else len(content)
+    decoder, line = json.JSONDecoder(strict=False), 1
+    for piece in re.split(r"(?<=\n)(?=[ \t]{0,40}\{)", content):  # so that a broken object spoils no other
+        position, place = 0, f"{path}, line {line}"
         try:
-            cells, length = decoder.raw_decode(content[opening.start() : end])
-            position = opening.start() + length
-            yield f"{path}, line {line}", {column_name(name): cell for name, cell in cells.items()}
+            while opening := _NEXT_VALUE.search(piece, position):
+                cells, position = decoder.raw_decode(piece, opening.start())
+                yield place, {column_name(name): cell for name, cell in cells.items()}
         except (ValueError, RecursionError, AttributeError):
-            position = end
-            left_out.append(LeftOut(f"{path}, line {line}", "", "malformed row", "it is not a JSON object"))
-        line += content.count("\n", opening.start(), position)
+            left_out.append(LeftOut(place, "", "malformed row", "it is not a JSON object"))
+        line += piece.count("\n")
 
 
 def read_json(path: Path, recordings: Recordings) -> Document:

@@ -13,12 +13,20 @@ from praatio.utilities import errors, textgrid_io
 from deepspeech_tf import files
 from deepspeech_tf.data import drafts
 from deepspeech_tf.data.audio import reading
-from deepspeech_tf.data.importers.folder import Recordings, read_text
+from deepspeech_tf.data.importers.folder import Recordings, is_media, read_text
 from deepspeech_tf.data.importers.screening import LeftOut, Utterance
 from deepspeech_tf.data.importers.tiers import Document, Role, Tier, annotated
 from deepspeech_tf.errors import UserError
 
+# What may follow the recording's name. Nothing else does: talk_2.srt need not be of talk.wav.
+_SUFFIX = re.compile(r"\.[^\W\d][\w-]*$")
+_REMARK = re.compile(
+    r"([ ._-]+(words?|phones?|elan|praat|transcri\w+|corrected|checked|edited|final|draft|copy)| \(\d+\))$",
+    re.IGNORECASE,
+)
+
 _NUMBER = r"[^\d\"]*+\d[\d.e+-]*+"  # with its label, which a short TextGrid lacks
+_CLOSED_STRINGS = re.compile(r'(?:[^"]*+"(?:[^"]|""){0,20000}+"\n)*+[^"]*+')
 _NUMBER_OF_TIERS = re.compile(r"<exists>\D*+(\d{1,9})")
 _TIER_SIZE = re.compile(rf'"(?:Interval|Text)Tier"[^"]*+"(?:[^"]|"")*+"{_NUMBER}{_NUMBER}\D*+(\d{{1,9}})')
 
@@ -37,15 +45,17 @@ _MARKUP = regex.compile(
 _TURN = regex.compile(r"^[ \t]*(?:>>+|[-–—] )?[ \t]*(?:\p{Lu}[\p{Lu}\d .'-]{1,30}:\s(?=.*\p{Ll}))?", regex.MULTILINE)
 
 
-def _recording(path: Path, recordings: Recordings, separators: str = ".") -> tuple[str, str]:
+def _recording(path: Path, recordings: Recordings) -> tuple[str, str]:
     """The recording, and what the file's name adds to that of the recording: "en" for talk.en.srt."""
-    stem = path.stem
-    for end in [len(stem), *(index for index in reversed(range(len(stem))) if stem[index] in separators)]:
-        found = recordings.named(stem[:end], path)
-        # Only a dot is sure to set a suffix apart: talk_2.srt need not be of talk.wav.
-        if found and (stem[end : end + 1] in ("", ".") or not re.search(r"\d", stem[end:])):
-            return found, "" if Path(found).name == stem else stem[end + 1 :]
-    return "", ""
+    stem, suffix = path.stem, ""
+    while not (found := recordings.named(stem, path)):
+        if added := _REMARK.search(stem):
+            stem = stem[: added.start()]
+        elif added := _SUFFIX.search(stem):
+            stem, suffix = stem[: added.start()], suffix if is_media(Path(stem)) else added[0] + suffix
+        else:
+            break
+    return found, suffix[1:] if found else ""
 
 
 def read_textgrid(path: Path, recordings: Recordings) -> Document:
@@ -59,6 +69,8 @@ def read_textgrid(path: Path, recordings: Recordings) -> Document:
     lines = [line.strip() for line in content.splitlines() if line.strip()]
     content = "\n".join([*lines[:2], "", *lines[2:], ""])
     damaged = UserError(f"{path} is damaged or cut short. If Praat opens it, save it again as a text file.")
+    if not _CLOSED_STRINGS.fullmatch(content):  # or praatio would take quadratic time to find that out
+        raise damaged
     try:
         grid = textgrid_io.parseTextgridStr(content, includeEmptyIntervals=True)
         intervals = [
@@ -74,7 +86,7 @@ def read_textgrid(path: Path, recordings: Recordings) -> Document:
         raise damaged
     if grid["xmin"] < 0:
         raise UserError(f'{path} starts before 0 s. In Praat, use "Modify times" and "Shift times to".')
-    recording, _ = _recording(path, recordings, "._- ")
+    recording, _ = _recording(path, recordings)
     # An excerpt that Praat extracted with "preserve times" keeps those of the whole, while its sound file starts at 0.
     duration_s = reading.duration_s(recording) if recording and grid["xmin"] else None
     shift_s = grid["xmin"] if duration_s and abs(grid["xmax"] - grid["xmin"] - duration_s) < 0.01 else 0.0
@@ -97,7 +109,7 @@ def _untiered(path: Path, kind: str, found: tuple[str, str], utterances: list[Ut
     elif not marks:
         marks = drafts.remembered(recording, [(each.start, each.transcript) for each in utterances], path)
     tier = Tier(suffix, utterances, Role.NAMED) if suffix else Tier(kind, utterances, Role.PLAIN)
-    return Document(path, [tier], recording, marks, wanted=path.stem)
+    return Document(path, [tier], recording, marks, wanted=path.stem, name_suffix=suffix)
 
 
 def read_plain_text(path: Path, recordings: Recordings) -> Document:
@@ -126,7 +138,7 @@ def _event(timing: str, cue: str) -> pysubs2.SSAEvent | None:
 
 def read_subtitles(path: Path, recordings: Recordings) -> Document:
     content = read_text(path)
-    lines, found = content.split("\n"), _recording(path, recordings, "._- ")
+    lines, found = content.split("\n"), _recording(path, recordings)
     starts = [index for index, line in enumerate(lines) if _LIKE_A_TIMING.search(line[:200])]
     utterances, left_out, cues = [], [], []
     for index, following in itertools.pairwise([*starts, len(lines)]):

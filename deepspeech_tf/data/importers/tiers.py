@@ -19,9 +19,10 @@ from deepspeech_tf.data.importers.screening import LeftOut, Utterance
 from deepspeech_tf.errors import UserError
 
 _NOT_SPEECH = re.compile(
-    r"transl|trad|übersetz|перевод|terjemah|gloss|note|comment|gest|morph|phon(e|eme)s?\b"
-    r"|\b(ft\w?|g[en]|tl|tr|nt|ref|pos|mb|free|en|eng|english|fr|french|es|spanish)\b"
+    r"transl|tradu|übersetz|перевод|terjemah|gloss|note|comment|gest|morph|phon(e|eme)s?\b"
+    r"|\b(ft\w?|g[en]|tl|nt|ref|pos|mb|free|trad)\b"
 )
+_LANGUAGE_OF_TRANSLATIONS = re.compile(r"\b(en|eng|english|fr|fra|french|es|spa|spanish|pt|portuguese|ru|russian)\b")
 _MOST_LISTED = 60
 
 
@@ -57,7 +58,30 @@ class Document:
     marks: set[str] = field(default_factory=set)  # of a draft
     left_out: list[LeftOut] = field(default_factory=list)
     wanted: str = ""  # the recording's name, for the message if it was not found
+    name_suffix: str = ""  # what its name adds to the recording's, such as "en" for talk.en.srt
     write_audio: Callable[[], None] | None = None  # for audio that lies inside the file
+
+
+def _words_of(name: str) -> str:
+    return folded(name).replace("_", " ")
+
+
+def distrust(document: Document) -> None:
+    for tier in document.tiers:
+        if tier.role in (Role.PLAIN, Role.NAMED):
+            tier.role = Role.SUSPECT
+
+
+def _distrust_lone_tiers(documents: Sequence[Document]) -> None:
+    """The only tier of a recording need not be its speech: the translation may have been written first."""
+    filled = {tier.name for document in documents for tier in document.tiers if tier.sample}
+    suffixes = {document.name_suffix for document in documents} - {""}
+    for document in documents:
+        named = [tier for tier in document.tiers if tier.role is Role.NAMED]
+        if any(_NOT_SPEECH.search(_words_of(tier.name)) if tier.sample else tier.name in filled for tier in named) or (
+            document.name_suffix and len(suffixes) > 1
+        ):
+            distrust(document)
 
 
 def annotated(path: Path, tiers: Sequence[Tier], recording: str, content: str, wanted: str) -> Document:
@@ -68,7 +92,7 @@ def annotated(path: Path, tiers: Sequence[Tier], recording: str, content: str, w
     for tier in kept:
         if is_ours:
             tier.role = Role.OURS if tier.name == drafts.UTTERANCES else Role.SUSPECT
-        elif tier.parents or _NOT_SPEECH.search(folded(tier.name).replace("_", " ")):
+        elif tier.parents or _LANGUAGE_OF_TRANSLATIONS.search(_words_of(tier.name)):
             tier.role = Role.SUSPECT
         tier.participant = tier.participant or tier.name.partition("@")[2]  # as in tx@Ana
     return Document(path, kept, recording, marks, wanted=wanted)
@@ -116,7 +140,8 @@ def _chosen_for_recording(tiers: Sequence[Tier], patterns: Sequence[str]) -> lis
 
 def choose(documents: Sequence[Document], patterns: Sequence[str]) -> list[tuple[Document, list[Tier]]]:
     """Each document with the tiers to import, which may be none. Raises a `UserError` that lists them, if in doubt."""
-    by_recording = defaultdict(list)
+    _distrust_lone_tiers(documents)
+    by_recording: dict[str | Path, list[Tier]] = defaultdict(list)
     for document in documents:
         by_recording[document.recording or document.path] += [tier for tier in document.tiers if tier.sample]
     offered = [tier for tiers in by_recording.values() for tier in tiers]
