@@ -74,12 +74,11 @@ def remember(media: str | Path, cues: Iterable[Cue]) -> None:
     """Call this before the draft is written."""
     if not os.path.isfile(media):  # a pipe
         return
-    content = json.dumps(_timed_marks(cues)).encode()
+    content = json.dumps(_timed_marks(cues))
     try:
-        path = _folder(media) / f"{zlib.crc32(content):08x}.json"
+        path = _folder(media) / f"{zlib.crc32(content.encode()):08x}.json"
         if not path.exists():
-            with files.overwrite(path) as file:
-                file.write(content)
+            files.write_text(path, content)
     except OSError as error:
         log.warning("import_corpus may not know this for a draft: %s cannot be written.", error.filename)
 
