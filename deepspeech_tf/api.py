@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import deepspeech_tf.models.layers  # noqa: F401 - so that `keras.saving.load_model` knows our layers
-from deepspeech_tf import files, job, preflight
+from deepspeech_tf import files, preflight, self_training
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
@@ -33,8 +33,10 @@ __all__ = [
 def train(**options: Any) -> list[Evaluation]:
     """Train, test and export as the `train` command does. Returns the results on `test_files`."""
     try:
-        config, listings = preflight.check(Config.of(**options))
-        return job.run(config, listings, show=lambda result: log.info("%s", result))
+        config = Config.of(**options)
+        self_training.check_options(config)
+        config, listings = preflight.check(config)
+        return self_training.run(config, listings, show=lambda result: log.info("%s", result))
     finally:
         files.forget_inputs()
 

@@ -16,16 +16,15 @@ def _show(result: str) -> None:
 
 
 def run_job(invocation: Invocation) -> int:
-    from deepspeech_tf import preflight
+    from deepspeech_tf import preflight, self_training
     from deepspeech_tf.training.distributed import launch
 
     config = invocation.config()
+    self_training.check_options(config)
     if launch.is_for_several(config):
         return launch.run(config, _show)
     config, listings = preflight.check(config)
-    from deepspeech_tf import job
-
-    job.run(config, listings, _show)
+    self_training.run(config, listings, _show)
     return 0
 
 

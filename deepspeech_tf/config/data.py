@@ -6,6 +6,7 @@ from deepspeech_tf.config.option import option
 
 KEEP_HELP = "Marks, digits, symbols or capitals that spell in this language, and that the text rules must keep."
 MERGE_HELP = "Write one character as another in all text. Pairs are OLD=NEW, with commas between them."
+SELF_TRAINING_FLAGS = ("unlabelled_files", "drafts_share", "drafts_epochs")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,18 @@ class DataOptions:
     test_files: tuple[str, ...] = option((), "Files to test on, each reported apart.", path=True)
     metrics_files: tuple[str, ...] = option(
         (), "Files that are scored and logged after each epoch, but decide nothing.", path=True
+    )
+    unlabelled_files: tuple[str, ...] = option(
+        (),
+        "Untranscribed recordings, or folders or CSVs of them. The model drafts them and trains again on its "
+        "confident drafts, and --dev_files decide whether that is kept.",
+        path=True,
+    )
+    drafts_share: float = option(
+        0.8, "Train on this share of the drafted speech, the most confident first.", above=0, maximum=1
+    )
+    drafts_epochs: int = option(
+        0, "Epochs of the training with drafts. 0: from --epochs, and fewer the more drafts there are.", minimum=0
     )
     auto_input_dataset: str = option(
         "", "One CSV, or its folder, to split into train.csv, dev.csv and test.csv beside it.", path=True
