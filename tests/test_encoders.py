@@ -3,6 +3,7 @@
 import functools
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,11 +11,15 @@ import pytest
 from deepspeech_tf import api
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints import sources
-from deepspeech_tf.checkpoints.pretrained.source import open_pretrained
+from deepspeech_tf.checkpoints.pretrained import hub
+from deepspeech_tf.checkpoints.pretrained.source import open_pretrained, without_top
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.models import transformer
-from deepspeech_tf.models.build import build_model, load_weights
+from deepspeech_tf.models.build import build_model, load_weights, training_pass
+from deepspeech_tf.ops import native
+from deepspeech_tf.training.step import TrainStep
+from test_gpu_graph import FLOATS, has_gpu_kernel, ordinary_operations
 
 ENCODERS = Path(__file__).with_name("encoders")
 SPEECH = np.load(ENCODERS / "speech.npy") / np.float32(32768)
@@ -22,20 +27,20 @@ MODELS = ("whisper", "w2v-bert", "w2v-bert-ctc", "wav2vec2-ctc", "xls-r", "huber
 
 
 @functools.cache
-def loaded(place, language=""):
+def loaded(place, language="", hidden=False):
     """Its spec, and a network that ends where Transformers' does: in the logits, or else in the last hidden state."""
     model = open_pretrained(place, language)
     spec = sources.spec_of(model, Config.of(head="linear"), model.alphabet or ENGLISH)
     network = build_model(spec)
     load_weights(network, model.weights, leave=() if model.alphabet else ["output"])
-    if not model.alphabet:
+    if hidden or not model.alphabet:
         network = keras.Model(network.input, network.get_layer(spec.family.pretrained_layers[-1]).output)
     return spec, network
 
 
-def outputs(place, clips, language="", noise=0.0):
+def outputs(place, clips, language="", noise=0.0, hidden=False):
     """Of each clip, computed in one batch whose padding is `noise`."""
-    spec, network = loaded(place, language)
+    spec, network = loaded(place, language, hidden)
     features = [spec.extractor(clip) for clip in clips]
     lengths = np.array([len(each) for each in features])
     batch = np.stack(
@@ -65,6 +70,57 @@ def test_encoder_equals_transformers_alone_and_in_a_padded_batch(name):
     assert len(expected) - len(beside_longer[1]) in (0, 1)  # an odd last frame, which Transformers pads and masks
     np.testing.assert_allclose(beside_longer[1], expected[: len(beside_longer[1])], atol=1e-3)
     np.testing.assert_allclose(beside_longer[2], alone, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h", "facebook/w2v-bert-2.0"])
+def test_the_real_weights_give_what_transformers_gives(name):
+    if "w2v-bert" in name and not hub.cached(f"hf://{name}"):
+        pytest.skip("it is 2.3 GB, so it is tested only where it has been downloaded")
+    try:
+        open_pretrained(f"hf://{name}")
+    except api.UserError as error:
+        pytest.skip(str(error))
+    clip = np.pad(SPEECH, (0, 30 * 16000 - len(SPEECH))) if "whisper" in name else SPEECH
+    found = outputs(f"hf://{name}", [clip, SPEECH[:9000]], hidden=True)[0]
+    loaded.cache_clear()
+    np.testing.assert_allclose(found[:99, :32], np.load(ENCODERS / "published.npz")[name], atol=2e-3)
+
+
+def test_recomputing_activations_changes_no_gradient(monkeypatch):
+    spec, network = loaded(ENCODERS / "w2v-bert-ctc")
+    features = spec.extractor(SPEECH[:6000])
+
+    def gradients():
+        with native.plain_ops(), tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(training_pass(network, features[None], np.array([len(features)]), [1, 2])[0]))
+        return tape.gradient(loss, network.trainable_weights)
+
+    kept, recompute = gradients(), mock.Mock(wraps=tf.recompute_grad)
+    monkeypatch.setattr(transformer, "native", mock.Mock(has_gpu=lambda: True))
+    monkeypatch.setattr(tf, "recompute_grad", recompute)
+    for found, expected in zip(gradients(), kept, strict=True):
+        np.testing.assert_allclose(tf.convert_to_tensor(found), tf.convert_to_tensor(expected), atol=1e-5)
+    assert recompute.call_count == len(spec.family.pretrained_layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["whisper", "w2v-bert", "xls-r"])
+def test_fine_tuning_traced_for_a_gpu_has_its_head_on_cudnn_and_every_float_on_the_card(name):
+    model = without_top(open_pretrained(ENCODERS / name), 3, "lstm")
+    config = Config.of(head_layers=1, head_width=8)
+    spec, strategy = sources.spec_of(model, config, ENGLISH), tf.distribute.OneDeviceStrategy("/CPU:0")
+    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
+    with mock.patch.object(tf.config, "list_logical_devices", lambda kind=None: [gpu]):
+        with strategy.scope():
+            network = build_model(spec, precision="float16")
+        step = TrainStep(network, spec, strategy, config.optimizer, 0)
+        operations = list(ordinary_operations(step.gradient_graph.get_concrete_function().graph))
+    types = [operation.type for operation in operations]
+    assert types.count("CudnnRNNV3") == types.count("CudnnRNNBackpropV3") == 2
+    assert not [each for each in types if "While" in each or "PyFunc" in each]
+    on_floats = [op for op in operations if any(tensor.dtype in FLOATS for tensor in (*op.inputs, *op.outputs))]
+    assert not tf.test.is_built_with_cuda() or {op.type for op in on_floats if not has_gpu_kernel(op)} == set()
 
 
 def test_mms_takes_the_adapters_and_alphabet_of_the_language_that_is_asked_for():

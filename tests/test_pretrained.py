@@ -143,6 +143,7 @@ def test_the_layers_that_are_not_frozen_train_and_the_model_exports(corpus, cli,
     assert result.code == 0, result.err
     published, tuned = open_pretrained(ENCODERS / encoder).weights, own_weights(tmp_path / "run")
     assert layers_of(tuned) == trained
+    assert f"Built on ` {encoder} `" in next((tmp_path / "x").glob("*.md")).read_text()
     for name in tuned.keys() & published.keys():
         # A key's bias moves all of a query's scores alike, so it has no gradient.
         assert name.endswith("k_proj/bias") or 0 < np.abs(tuned[name] - published[name]).max() < 0.01, name
@@ -188,6 +189,14 @@ def test_the_recipe_needs_no_dev_set_and_takes_a_clip_of_over_30_s(cli, tmp_path
 
 
 @pytest.mark.slow
+def test_tune_searches_from_the_recipe(corpus, tmp_path):
+    (tmp_path / "space.yaml").write_text("learning_rate: [0.001, 0.003]\n")
+    _, *flags = recipe(corpus, ENCODERS / "w2v-bert", tmp_path / "search", "--epochs", 1)
+    result = run_script("tune", *flags, "--search_space", tmp_path / "space.yaml", "--n_trials", 1)
+    assert result.code == 0 and (tmp_path / "search/best.yaml").is_file(), result.err
+
+
+@pytest.mark.slow
 def test_two_workers_and_speed_work_as_for_any_family(corpus, cli, tmp_path):
     name, *flags = recipe(corpus, ENCODERS / "w2v-bert", tmp_path / "run", "--epochs", 1)
     result = run_script(name, *flags, "--local_workers", 2)
@@ -199,6 +208,12 @@ def test_two_workers_and_speed_work_as_for_any_family(corpus, cli, tmp_path):
 def test_an_encoder_without_an_output_layer_says_how_to_train_one(cli):
     result = cli("transcribe", "--checkpoint_dir", ENCODERS / "whisper", DATA / "en/audio/test-000.opus")
     assert result.code == 2 and "has no CTC output layer" in result.err and "--config pretrained" in result.err
+
+
+@pytest.mark.slow
+def test_an_augmentation_that_a_waveform_cannot_have_is_refused(corpus, cli, tmp_path):
+    result = cli(*recipe(corpus, ENCODERS / "xls-r", tmp_path / "run", "--augment", "frequency_mask"))
+    assert result.code == 2 and "this model reads the waveform" in result.err
 
 
 def test_the_choice_follows_the_speech_and_the_machine():

@@ -1,5 +1,6 @@
 """Start a model from another's weights: which layers are copied, fresh or frozen."""
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,10 @@ class Transfer:
                 trains = f"frozen until epoch {until} ends" if until else "frozen"
             size = sum(math.prod(value.shape) for name, value in weights.items() if layer_of(name) == layer)
             rows.append((layer, f"{size:,}", start, trains))
+        groups = [list(alike) for _, alike in itertools.groupby(rows, lambda row: row[1:])]
+        rows = []
+        for alike in groups:  # an encoder has dozens of equal layers
+            rows += alike if len(alike) < 5 else [(f"{alike[0][0]} to {alike[-1][0]}, each", *alike[0][1:])]
         return console.table(rows, right=[1], indent=2)
 
 

@@ -38,7 +38,7 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
         "model_name": options.export_model_name,
         "model_version": options.export_model_version,
         "contact_info": options.export_contact_info,
-        "license": options.export_license,
+        "license": options.export_license or (spec.base.licence if spec.base else ""),
         "language": options.export_language,
         "runtime": "tflite" if options.export_tflite else "tensorflow",
         "min_ds_version": options.export_min_ds_version if for_clients else "",
@@ -54,6 +54,10 @@ def card_text(spec: ModelSpec, options: ExportOptions) -> str:
         f"every {features.feature_win_step} ms",
         f"Output: {'UTF-8 bytes' if spec.alphabet.bytes_mode else _code(labels)}",
     ]
+    if spec.base:
+        name = spec.base.describe() if spec.base.revision else Path(spec.base.name).name  # no path of the user's
+        licence = spec.base.licence or "unknown"
+        facts.append(f"Built on {_code(name)}, whose licence binds this model too: {_code(licence)}")
     how_to_run = []
     if not for_clients:
         stride, targets = spec.family.output_stride, Targets.of(options)

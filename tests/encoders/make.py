@@ -103,5 +103,17 @@ def main():
         np.save(folder / "expected-rus.npy", model(**inputs).logits[0].numpy())
 
 
+def published():
+    """Some channels of what three real models give. Whisper's reference takes nothing but 30 s."""
+    speech, results = np.load(HERE / "speech.npy") / np.float32(32768), {}
+    for name in ("openai/whisper-tiny", "facebook/wav2vec2-base-960h", "facebook/w2v-bert-2.0"):
+        model = hf.AutoModel.from_pretrained(name).eval()
+        inputs = hf.AutoFeatureExtractor.from_pretrained(name)(speech, sampling_rate=16000, return_tensors="pt")
+        with torch.no_grad():
+            results[name] = (model.encoder if "whisper" in name else model)(**inputs)[0][0, :99, :32].numpy()
+    np.savez(HERE / "published.npz", **results)
+
+
 if __name__ == "__main__":
     main()
+    published()

@@ -13,6 +13,7 @@ from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.data.augment import speed, syntax
 from deepspeech_tf.data.augment.context import BANDS, BEFORE_CACHE, CLIP, FEATURES, SIGNAL, SPECTROGRAM, STAGES, Context
 from deepspeech_tf.data.augment.waveform import Sounds
+from deepspeech_tf.errors import UserError
 
 # The last number of a seed. NumPy pads seeds with zeros, so 0 would repeat the numbers of the epoch's batch plan.
 _SPEED_STREAM, _FIRST_AUGMENT_STREAM = 1, 2
@@ -61,6 +62,11 @@ class Augmenter:
         self.augmentations = sorted(
             syntax.parse(options.augment), key=lambda each: STAGES.index(each.stage(feature_options))
         )
+        for each in self.augmentations:
+            if each.stage(feature_options) == SPECTROGRAM and not feature_options.extractor.has_spectrum:
+                raise UserError(
+                    f"--augment {each.name} changes a spectrogram, and this model reads the waveform. Leave it out."
+                )
         rate = feature_options.audio_sample_rate
         self.sounds = {each.source: Sounds(each.source, rate) for each in self.augmentations if each.source}
 

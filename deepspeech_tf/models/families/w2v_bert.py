@@ -22,6 +22,7 @@ class StackedFilterBanks(FeatureExtractor):
     summary = "pairs of Kaldi's filter banks"
     unit = "stacked filter banks"
     flags = ("n_mels",)
+    has_bands = False
 
     SPAN, STEP, FFT_SIZE, PRE_EMPHASIS, FLOOR = 400, 160, 512, 0.97, 2.0**-23
 
