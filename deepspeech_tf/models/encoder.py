@@ -95,14 +95,14 @@ class Encoder(Family):
 
     # The rest is shared.
 
-    def rename(self, name: str) -> str:
+    def our_name(self, name: str) -> str:
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         return name
 
     def part_named(self, published: str) -> str | None:
         """Our name for a published part, such as "layer_1.fc1.". None if it is no part of the encoder."""
-        name = self.rename(published)
+        name = self.our_name(published)
         if match := re.fullmatch(r"layers\.(\d+)\.(.*)", name):
             return f"layer_{int(match[1]) + 1}.{match[2]}"
         if name.startswith("tail."):

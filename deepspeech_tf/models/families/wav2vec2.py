@@ -96,10 +96,10 @@ class Wav2Vec2(Encoder):
         normalization = "all" if preprocessor.get("do_normalize", True) else "none"
         return {"feature_type": Waveform.name, "feature_normalization": normalization}
 
-    def rename(self, name: str) -> str:
+    def our_name(self, name: str) -> str:
         """One norm comes before the layers in the base form, and after them in the pre-norm form."""
         place = "tail.layer_norm." if self.pre_norm else "front_end.last_norm."
-        return super().rename(name).replace("encoder.layer_norm.", place)
+        return super().our_name(name).replace("encoder.layer_norm.", place)
 
     @property
     def output_stride(self) -> int:
