@@ -73,7 +73,13 @@ def test(folder: Path, corpus: Path, scorer: Path | None = None) -> dict[str, fl
     if not results.exists():
         command(
             *("evaluate", Path(f"{folder}.log"), "--checkpoint_dir", folder, "--test_files", corpus / "test.csv"),
-            *("--test_batch_size", 8, "--test_output_file", results, *(("--scorer_path", scorer) if scorer else ())),
+            *(
+                "--test_batch_size",
+                8,
+                "--test_output_file",
+                results,
+                *(("--scorer_path", scorer) if scorer else ("--greedy",)),
+            ),
         )
     clips = json.loads(results.read_text())
     return {

@@ -151,6 +151,9 @@ class CheckpointStore:
                 shutil.copy(path, target / name)
         if runlog.is_our_log(path := runlog.path_of(self.folder, runlog.METRICS_FILE)):
             path.replace(target / runlog.METRICS_FILE)
+        for name in ("run.scorer", "confidence.json"):  # they fit only this run's weights
+            if files.recorded_kind(self.folder / name) in ("run scorer", "confidence"):
+                (self.folder / name).replace(target / name)
         for path in (*self._candidates(), *reversed(self.paths())):
             path.replace(target / path.name)
         log.warning("The run that was in %s is now in %s.", self.folder, target)

@@ -1,7 +1,7 @@
 """`check_data`: all that is wrong with a corpus, without loading TensorFlow."""
 
 from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.config.data import DataOptions, TextOptions
+from deepspeech_tf.config.data import SELF_TRAINING_FLAGS, DataOptions, TextOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.option import options_by_name
@@ -40,6 +40,6 @@ COMMAND = Command(
     "Report all that is wrong with a corpus, as `train` would before step 1.",
     [DataOptions, TextOptions, FeatureOptions, ModelOptions],
     _check_data,
-    unused=("feature_cache", "trim_silence", *_NETWORK_SIZES),
+    unused=("feature_cache", "trim_silence", *_NETWORK_SIZES, *SELF_TRAINING_FLAGS),
     takes_train_flags=True,
 )

@@ -23,6 +23,7 @@ def _export(invocation: Invocation) -> None:
 
     from deepspeech_tf.checkpoints.sources import load_for_use
     from deepspeech_tf.decoding.build import build_decoder
+    from deepspeech_tf.decoding.run import scorer_to_pack
     from deepspeech_tf.devices import runtime
     from deepspeech_tf.export.plan import check_export, check_source_survives
     from deepspeech_tf.export.write import export_model
@@ -33,7 +34,7 @@ def _export(invocation: Invocation) -> None:
     check_export(options, spec, scorer_path)
     if options.export_zip:
         build_decoder(config.decoding, spec.alphabet)  # refuses a scorer that is damaged, or of another alphabet
-    for path in export_model(spec, weights, options, scorer_path):
+    for path in export_model(spec, weights, options, scorer_to_pack(config, spec, weights)):
         print(path)
 
 
@@ -46,7 +47,7 @@ COMMAND = Command(
         "normalize_text",
         "keep_characters",
         "merge_characters",
-        *(each.name for each in options_of(DecodingOptions) if each.name != "scorer_path"),
+        *(each.name for each in options_of(DecodingOptions) if each.name not in ("scorer_path", "greedy")),
     ),
     takes_train_flags=True,
 )

@@ -8,6 +8,7 @@ from deepspeech_tf import files
 from deepspeech_tf.cli import train
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.cluster import ClusterOptions
+from deepspeech_tf.config.data import SELF_TRAINING_FLAGS
 from deepspeech_tf.config.option import options_of
 from deepspeech_tf.config.speed import SpeedOptions
 from deepspeech_tf.errors import UserError
@@ -55,5 +56,5 @@ COMMAND = Command(
     "It takes the flags of `train`, runs for about a minute, and writes no checkpoint.",
     [SpeedOptions, *train.COMMAND.sections],
     _speed,
-    unused=[each.name for each in options_of(ClusterOptions)],
+    unused=[*(each.name for each in options_of(ClusterOptions)), *SELF_TRAINING_FLAGS],
 )

@@ -13,6 +13,7 @@ from deepspeech_tf.config.data import DataOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.data.encoder_cache import EncoderCache
 from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.draft import Draft
 from deepspeech_tf.data.pipeline import Draws, Pipeline, PlayedClips, Row
 
 _STREAM = 1000  # the last number of the stretch's seed, which no augmentation has
@@ -42,7 +43,7 @@ class EncodedPipeline(Pipeline):
             )
 
     def jobs(self, sets: Sequence[ClipSet]) -> Iterator[Job]:
-        """The batches that the cache lacks a clip of. They are the same after a kill, and so is their rounding."""
+        """The clips that the cache lacks, in batches that are the same after a kill, as is their rounding."""
         for clips in sets:
             factors = dict.fromkeys(self.speed_factors if clips.role == "train" else ()) or [1.0]
             for factor in factors:
@@ -50,16 +51,20 @@ class EncodedPipeline(Pipeline):
                 order = np.argsort(played.frames, kind="stable")
                 groups = (np.cumsum(played.seconds[order]) // _BATCH_S).astype(int)
                 for indices in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
-                    job = Job(played, indices, float(played.seconds[indices].sum()))
-                    if not self._is_done(job):
-                        yield job
+                    if len(missing := self._missing(played, indices)):
+                        yield Job(played, missing, float(played.seconds[missing].sum()))
 
-    def _is_done(self, job: Job) -> bool:
-        names = (self._name(job.clips, index, self._row(job.clips, index, None)) for index in job.indices)
-        return all(map(self.encoder.holds, names))
+    def _missing(self, clips: ClipSet, indices: np.ndarray) -> np.ndarray:
+        names = (self._name(clips, index, self._row(clips, index, None)) for index in indices)
+        return indices[~np.fromiter(map(self.encoder.holds, names), bool)]
+
+    def _at_speeds(self, clips: ClipSet, speeds: np.ndarray, stretch: float = 1.0) -> ClipSet:
+        """Drafts may be many hours, so they keep the one speed at which they were encoded for drafting."""
+        drafts = np.fromiter((isinstance(sample, Draft) for sample in clips.samples), bool, len(clips))
+        return super()._at_speeds(clips, np.where(drafts, 1.0, speeds), stretch)
 
     def run(self, job: Job) -> None:
-        if self._is_done(job):  # by another process that shares the cache
+        if not len(self._missing(job.clips, job.indices)):  # by another process that shares the cache
             return
         rows = [self._row(job.clips, index, None) for index in job.indices]
         for index, row, encoded in zip(job.indices, rows, self._encode(rows), strict=True):
@@ -92,6 +97,6 @@ class EncodedPipeline(Pipeline):
         return self.encoder.encode([row.chain.finish(row.chain.extract(self._samples(row))) for row in rows])
 
     def _name(self, clips: ClipSet, index: int, row: Row) -> str:
-        """Trimming leaves a clip the frames that its transcript needs, so it depends on that too."""
-        trimmed = f"-trimmed-{row.fewest_frames}" if self._trim else ""
+        """Trimming leaves a clip the frames that its transcript needs. A draft was decoded from the fewest."""
+        trimmed = f"-trimmed-{0 if isinstance(row.sample, Draft) else row.fewest_frames}" if self._trim else ""
         return f"{clips.content_ids[index]:016x}-{row.checked_frames}-{row.factor:g}{trimmed}"
