@@ -40,6 +40,7 @@ from deepspeech_tf.models.build import build_model
 Audio = str | Path | BinaryIO | np.ndarray
 
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
+_PUBLISHED_SHAPE = ClipShape(pause_s=1.5, lead_s=0.3, tail_s=0.3)  # as LibriSpeech's clips measure
 
 
 def transcriber_for(config: Config, split_at_pauses: bool = False) -> "Transcriber":
@@ -47,8 +48,8 @@ def transcriber_for(config: Config, split_at_pauses: bool = False) -> "Transcrib
     devices = runtime.start(config.devices, one_device=True)
     spec, weights = load_for_use(config)
     if not len(spec.trained_on.clip_shape):
-        trained_on = dataclasses.replace(spec.trained_on, clip_shape=np.array(_recalled_shape(config.load_dir)))
-        spec = dataclasses.replace(spec, trained_on=trained_on)
+        shape = _recalled_shape(config.load_dir) or (_PUBLISHED_SHAPE if spec.base else ClipShape())
+        spec = dataclasses.replace(spec, trained_on=dataclasses.replace(spec.trained_on, clip_shape=np.array(shape)))
     decoder = decoder_for_run(config, spec, weights)
     log.info("Transcribing with %s.", decoder.description)
     rater = confidence.load([config.save_dir, config.load_dir], spec, weights, decoder)
@@ -57,13 +58,13 @@ def transcriber_for(config: Config, split_at_pauses: bool = False) -> "Transcrib
         return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision, rater)
 
 
-def _recalled_shape(folder: Path) -> ClipShape:
+def _recalled_shape(folder: Path) -> ClipShape | None:
     """For a checkpoint that does not describe its training clips: from the files that its run names, if they exist."""
     try:
         options = runlog.read_run(folder).config
         samples = SampleIndex(sample for path in options["train_files"] for sample in iterate_manifest(path))
     except (UserError, LookupError, TypeError):
-        return ClipShape()
+        return None
     return shape_of(samples, bool(options.get("trim_silence")))
 
 
