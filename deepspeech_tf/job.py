@@ -247,7 +247,10 @@ def _check_data_history(engine: Engine, store: CheckpointStore) -> None:
     """Refuse other data, add the training clips to the model's history, and keep them out of dev and test."""
     setup = engine.setup
     if setup.config.training.epochs:
-        before, after = setup.spec.trained_on, setup.spec.trained_on.extended(setup.train_clips)
+        before, after = (
+            setup.spec.trained_on,
+            setup.spec.trained_on.extended(setup.train_clips, setup.config.data.trim_silence),
+        )
         if setup.progress.step and not setup.progress.plan.startswith(setup.train_clips.fingerprint()):
             data_history.require_same_data(store, before, after)
         setup.spec = dataclasses.replace(setup.spec, trained_on=after)
