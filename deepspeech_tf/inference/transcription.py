@@ -159,7 +159,7 @@ class _Converter:
         rate = model_rate if given_rate is None else given_rate
         if not (isinstance(rate, numbers.Real) and _LOWEST_RATE <= rate <= _HIGHEST_RATE):
             raise UserError(f"sample_rate must be in Hz, from {_LOWEST_RATE} to {_HIGHEST_RATE}, not {rate!r}.")
-        self._resampler = soxr.ResampleStream(rate, model_rate, 1) if rate != model_rate else None
+        self._resampler: Any = soxr.ResampleStream(rate, model_rate, 1) if rate != model_rate else None
 
     def __call__(self, chunk: np.ndarray, last: bool = False) -> np.ndarray:
         samples = reading.from_array(chunk)

@@ -45,7 +45,8 @@ class ClipShape(NamedTuple):
             return cls()
         lengths, *silences = np.transpose(rows) * FRAME_S
         pauses, leads, tails = np.minimum(silences, _LONGEST_PAUSE_S - FRAME_S)
-        length, pause, edge = np.quantile([lengths, pauses, np.maximum(leads, tails)], _NEARLY_ALL, axis=1)
+        edges = np.maximum(leads, tails)
+        length, pause, edge = np.quantile([lengths, pauses, edges], _NEARLY_ALL, axis=1, method="higher")
         length, pause = min(length, LONGEST_S), max(pause + FRAME_S, _SHORTEST_PAUSE_S)
         return cls.of(np.round([length, pause, edge, np.median(leads), np.median(tails)], 2))
 
