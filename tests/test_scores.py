@@ -3,16 +3,20 @@
 import dataclasses
 import json
 import random
+import re
 
 import jiwer
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from corpora import TINY, demo_rows, events, make_csv
 from deepspeech_tf.checkpoints import runlog
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.data.tones import ToneMarks
+from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.comparison import compare, paired_counts, read_results
 from deepspeech_tf.inference.details import Confusion, detail, format_details
@@ -90,8 +94,8 @@ def test_it_says_what_was_resampled(speakers, said):
         ("ọ̀rọ̀ ɛ̃́ ń Á", "ọrọ ɛ̃ n A", "ọ̀ as ọ"),
         ("lǜ mā", "lü ma", "ǜ as ü"),
         ("tiếng việt hỏi mã", "tiêng viêt hoi ma", "ệ as ê"),
-        ("tɕʰa˧˥ ꜜma ˥", "tɕʰa ma", "without tone marks ignore ˥ ˧ ꜜ."),
-        ("ma⁵⁵ ni3hao3 7", "ma nihao 7", "ignore 3 ⁵."),
+        ("tɕʰa˧˥ ꜜma ˥", "tɕʰa ma", "without tone marks leave out ˥ ˧ ꜜ."),
+        ("ma⁵⁵ ni3hao3 7", "ma nihao 7", "leave out 3 ⁵."),
         ("น้ำ", "นำ", "◌้"),
         ("été noël ça", "ete noël ça", "accents, which mark tone only in some languages (é as e)"),
         ("ёж мой за́мок", "ёж мой замок", "(а́ as а)"),
@@ -209,7 +213,30 @@ def test_the_report_shows_details_as_text_and_compares_runs(tmp_path):
     assert not page.all("script")
 
 
-def test_phones_are_trained_scored_recorded_compared_and_exported(cli, tmp_path, monkeypatch):
+def test_evaluate_compares_a_run_of_an_earlier_release_with_stored_results(cli, tmp_path):
+    run, results = ROOT / "tests/released/format-2/run", tmp_path / "greedy.json"
+    flags = ("--checkpoint_dir", run, "--test_files", make_csv(tmp_path / "test.csv", 5, start=11))
+    assert "unseen words is unknown" in cli("evaluate", *flags, "--test_output_file", results).out
+    result = cli("evaluate", *flags, "--compare", results, "--scorer_path", run / "lm.scorer", "--beam_width", 2)
+    assert (result.code, "Paired test on" in result.out) == (0, True), result.err
+    greedy_cer = read_results(str(results)).sets[0].cer
+    assert re.search(rf"CER, greedy decoding +{greedy_cer:.1%}", result.out)
+
+
+def test_a_scorer_spells_with_phones(cli, tmp_path):
+    alphabet = Alphabet((" ", "t", "tɕʰ", "a", "i", "˧˥", "˩"))
+    (tmp_path / "phones.txt").write_text(alphabet.to_text(), encoding="utf-8")
+    (tmp_path / "text.txt").write_text("tɕʰa˧˥ ta˩\nti˩ tɕʰa˧˥\nta˩ ti˩\n", encoding="utf-8")
+    scorer, words = tmp_path / "lm.scorer", ("--text", tmp_path / "text.txt")
+    built = cli("build_scorer", *words, "--alphabet_config_path", tmp_path / "phones.txt", "--output", scorer)
+    assert built.code == 0, built.err
+    logits = 20 * np.eye(alphabet.num_classes, dtype="float32")[alphabet.encode("ta˩ tɕʰa˧˥")]
+    for options in (DecodingOptions(), DecodingOptions(scorer_path=str(scorer))):
+        assert build_decoder(options, alphabet).decode(logits) == "ta˩ tɕʰa˧˥"
+
+
+@pytest.mark.slow
+def test_phones_are_trained_scored_recorded_and_exported(cli, tmp_path, monkeypatch):
     from deepspeech_tf import api
 
     monkeypatch.chdir(tmp_path)
@@ -220,7 +247,8 @@ def test_phones_are_trained_scored_recorded_compared_and_exported(cli, tmp_path,
     lines = [f"{path},{text},s{number}" for number, (path, text) in enumerate(rows)]
     (tmp_path / "test.csv").write_text("\n".join(["wav_filename,transcript,speaker", *lines]))
     flags = ("--train_files", "train.csv", "--test_files", "test.csv", "--alphabet_config_path", "phones.txt")
-    assert cli("check_data", *flags).code == 0
+    checked = cli("check_data", *flags)
+    assert (checked.code, "tɕʰ. If one is a header" in checked.err) == (0, True)
 
     outputs = ("--checkpoint_dir", "run", "--test_output_file", "run.json", "--export_dir", "out", "--export_tflite")
     trained = cli("train", *flags, *TINY, "--epochs", 1, *outputs)
@@ -235,11 +263,3 @@ def test_phones_are_trained_scored_recorded_compared_and_exported(cli, tmp_path,
 
     (exported,) = api.evaluate("out/output_graph.tflite", "test.csv")
     assert exported.details.rates["label"].value == pytest.approx(details["rates"]["label"]["value"], rel=0.1)
-
-    old = ROOT / "tests/released/format-2/run"
-    result = cli(
-        "evaluate", "--checkpoint_dir", old, "--compare", "run.json", "--test_files", "test.csv", "--beam_width", 2
-    )
-    assert result.code == 0, result.err
-    for expected in ("unseen words is unknown", "WER, greedy decoding", "Paired test on test.csv (6 clips)"):
-        assert expected in result.out

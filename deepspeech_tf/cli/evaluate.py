@@ -7,7 +7,7 @@ from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.cli.train import run_job
 from deepspeech_tf.config.checkpoints import CheckpointOptions
 from deepspeech_tf.config.compare import CompareOptions
-from deepspeech_tf.config.data import DataOptions, TextOptions
+from deepspeech_tf.config.data import SELF_TRAINING_FLAGS, DataOptions, TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.features import FeatureOptions
 from deepspeech_tf.config.inference import DecodingOptions, TestOptions
@@ -87,7 +87,7 @@ COMMAND = Command(
     _evaluate,
     unused=(
         "train_files", "dev_files", "metrics_files", "auto_input_dataset",
-        "limit_train", "limit_dev", "reverse_train", "reverse_dev", "scorer_text",
+        "limit_train", "limit_dev", "reverse_train", "reverse_dev", "scorer_text", *SELF_TRAINING_FLAGS,
     ),
     takes_train_flags=True,
 )  # fmt: skip

@@ -52,4 +52,4 @@ class ToneMarks:
             changes = [f"{each} as {self.remove(each)}" for each in self._accented[:_MOST_SHOWN]]
             more = ", ..." if len(self._accented) > _MOST_SHOWN else ""
             parts.append(f"accents, which mark tone only in some languages ({', '.join(changes)}{more})")
-        return f"The rates without {self.name} ignore {', and '.join(parts)}."
+        return f"The rates without {self.name} leave out {', and '.join(parts)}."

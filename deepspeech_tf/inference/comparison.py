@@ -72,6 +72,8 @@ def read_results(path: str) -> Results:
     try:
         for entry in json.loads(files.read_text(path, _MAX_RESULTS_CHARACTERS)):
             clip, about = _stored_clip(entry), entry.get("set", {})
+            if not clip.src:
+                raise UserError(f"{path}: {clip.wav_filename} has no transcript in src. Remove it from both results.")
             file = str(about.get("file", "the stored clips"))
             clips[file].append(clip)
             facts[file] = {key: int(about.get(key, 0)) for key in ("left_out", "seen_by_scorer")}
@@ -91,8 +93,6 @@ def read_results(path: str) -> Results:
 
 def _stored_clip(entry: dict[str, Any]) -> ClipResult:
     reference, result = text.clean(entry["src"]), text.clean(entry["res"])
-    if not reference:
-        raise ValueError("no transcript")
     clip = scoring.score_clip(str(entry["wav_filename"]), reference, result, math.nan, bool(entry.get("trained_on")))
     return dataclasses.replace(clip, speaker=str(entry.get("speaker") or ""), audio_id=str(entry.get("audio_id") or ""))
 
@@ -118,7 +118,7 @@ def compare(first: Results, second: Results) -> str:
 
 def _require_same_clips(names: tuple[str, str], sets: tuple[Evaluation, Evaluation]) -> None:
     causes = []
-    for name, one, other in ((names[0], *sets), (names[1], *reversed(sets))):
+    for name, one, other in zip(names, sets, sets[::-1], strict=True):
         if only := _names(one) - _names(other):
             causes.append(f"  Only {name} has {count(only.total(), 'clip')} of {one.file}, such as {min(only)}.")
     if causes:
@@ -152,7 +152,7 @@ def _compared(names: tuple[str, str], sets: tuple[Evaluation, Evaluation]) -> It
         for side in zip(*pairs, strict=True)
     ]
     first, second = (vars(paired_counts(side)) for side in sides)
-    rows = [("", *names, "Difference", "95% interval", "p", "")]
+    rows: list[tuple[str, ...]] = [("", *names, "Difference", "95% interval", "p", "")]
     for key in ("wer", "cer") if sets[0].has_words else ("cer",):
         errors, lengths = f"{key}_errors", f"{key}_lengths"
         difference = intervals.difference(first[errors], second[errors], first[lengths], first["groups"])

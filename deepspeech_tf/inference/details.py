@@ -86,8 +86,11 @@ def _align(references: Sequence[str], results: Sequence[str], split: Split) -> _
         lengths.append(len(said))
         edits.append(
             [
-                ("" if kind == "insert" else said[src_at], "" if kind == "delete" else written[res_at])
-                for kind, src_at, res_at in Levenshtein.editops(said, written).as_list()
+                (
+                    "" if edit.tag == "insert" else said[edit.src_pos],
+                    "" if edit.tag == "delete" else written[edit.dest_pos],
+                )
+                for edit in Levenshtein.editops(said, written)
             ]
         )
     return _Aligned(lengths, edits)
