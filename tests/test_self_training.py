@@ -239,4 +239,6 @@ def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
         skip_batch_test=True,
     )
     assert events(tmp_path / "run", "self_training")[0]["model_labelled_clips"] and len(result.clips) == 2
-    assert len(encoded) == len(set(encoded)) == 3 * 4 + 2 + 2 + 4
+    counts = collections.Counter(int(name.partition("-")[0], 16) for name in encoded)
+    assert [counts[each] for each in clips_of(read_csv(str(corpus / "more/clips.csv"))).content_ids.tolist()] == [1] * 4
+    assert len(set(encoded)) == 3 * 4 + 2 + 2 + 4  # the transcribed clips have three speeds

@@ -179,7 +179,8 @@ class SelfTraining:
         train, *others = with_text_rules(self.listings, last.model.alphabet)  # before the drafts, which need none
         both = SampleIndex(itertools.chain(train.samples, current.read_drafts()))
         listings = [Listing("train", f"{train.name} and the model-labelled {current.drafts_path}", both), *others]
-        job.train(config, listings, engine, current.second)
+        with current.second.locked():
+            job.train(config, listings, engine, current.second)
         return engine
 
     def _dev_result(self, engine: Engine, store: CheckpointStore) -> Evaluation:
