@@ -15,6 +15,7 @@ COMMANDS = (
     "train",
     "evaluate",
     "transcribe",
+    "align",
     "export",
     "bundle",
     "check_data",
