@@ -29,6 +29,8 @@ class Line:
 
 def read_text_lines(path: str, marks_that_spell: str = "") -> list[Line]:
     """A short line stays whole. Wrapped prose is joined, and it and other paragraphs are cut into sentences."""
+    if files.is_stream(path):
+        raise UserError(f"--text {path} is a pipe, and the text is read more than once. Save it to a file.")
     written = [text.clean(line) for line in files.read_text(path, _MOST_CHARACTERS).split("\n")]
     if code_page := text.garbling_code_page(written[:1000]):
         raise UserError(
