@@ -17,7 +17,18 @@ from deepspeech_tf.training import choice
 from helpers import DATA, run_script
 
 ENCODERS = Path(__file__).with_name("encoders")
-SMALL = ("--head_width", 8, "--head_layers", 1, "--precision", "float32", "--train_batch_seconds", 4)
+SMALL = (
+    "--head_width",
+    8,
+    "--head_layers",
+    1,
+    "--precision",
+    "float32",
+    "--train_batch_seconds",
+    4,
+    "--speed_factors",
+    "0.9,1",
+)
 
 
 @pytest.fixture(scope="module")
@@ -68,21 +79,23 @@ def test_the_whole_network_gives_what_the_cache_gave_in_training(run, corpus):
 def test_each_clip_is_encoded_once_at_each_speed_and_a_damaged_one_again(run, corpus, cli, tmp_path, monkeypatch):
     cache = shutil.copytree(run.parent / "cache", tmp_path / "cache")
     files = sorted(cache.glob("*/*"))
-    assert len(files) == 3 * 6 + 2
-    damaged = next(path for path in files if path.name.endswith("-1"))
+    assert len(files) == 2 * 6 + 2
+    stems = [path.name.partition("-")[0] for path in files]
+    damaged = files[min(range(len(files)), key=lambda n: stems.count(stems[n]))]  # a dev clip, which has one speed
     sound, encoded, encode = damaged.read_bytes(), [], EncoderCache.encode
     damaged.write_bytes(sound[:-100] + bytes(100))
     monkeypatch.setattr(EncoderCache, "encode", lambda self, clips: encoded.append(len(clips)) or encode(self, clips))
     moved = [Path(shutil.copytree(path.parent, tmp_path / path.stem)) / path.name for path in corpus]
-    result = cli(*recipe(moved, ENCODERS / "w2v-bert", tmp_path / "run", "--epochs", 1, "--speed_factors", 1))
+    result = cli(*recipe(moved, ENCODERS / "w2v-bert", tmp_path / "run", "--epochs", 1))
     assert (result.code, encoded, "is damaged" in result.err) == (0, [1], True), result.err
     assert len(damaged.read_bytes()) == len(sound)
 
 
 @pytest.mark.slow
 def test_a_stopped_run_keeps_its_choice_and_ends_as_an_unbroken_one(run, corpus, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "choose", lambda *_: (choice.CANDIDATES[0], {"epochs": 2}))
     command, calls, load = (
-        recipe(corpus, ENCODERS / "w2v-bert", tmp_path / "run", "--epochs", 2),
+        recipe(corpus, ENCODERS / "w2v-bert", tmp_path / "run"),
         [],
         EncodedPipeline.load,
     )
@@ -95,7 +108,7 @@ def test_a_stopped_run_keeps_its_choice_and_ends_as_an_unbroken_one(run, corpus,
 
     monkeypatch.setattr(EncodedPipeline, "load", fail_in_epoch_2)
     assert cli(*command).code == 2
-    monkeypatch.setattr(choice, "_SPEEDS", ("0.5,2",))
+    monkeypatch.setattr(choice, "choose", lambda *_: (choice.CANDIDATES[0], {"epochs": 3}))
     result = cli(*command)
     assert result.code == 0 and "Keeping the encoder and the settings" in result.err, result.err
     for name, value in own_weights(run).items():
@@ -219,7 +232,7 @@ def test_an_augmentation_that_a_waveform_cannot_have_is_refused(corpus, cli, tmp
 def test_the_choice_follows_the_speech_and_the_machine():
     laptop, hour = (180e9, 16e9), 3600
     (encoder, little), (_, more) = (choice.choose(seconds, *laptop) for seconds in (600, 4 * hour))
-    assert encoder is choice.CANDIDATES[0] and little["speed_factors"] and not more["speed_factors"]
+    assert encoder is choice.CANDIDATES[0]
     assert little["epochs"] > more["epochs"] and 600 * little["epochs"] < 4 * hour * more["epochs"]
     assert choice.choose(600, 180e9, 4e9)[0].address == "hf://openai/whisper-small"
     assert choice.choose(50 * hour, *laptop)[0].address == "hf://openai/whisper-small"

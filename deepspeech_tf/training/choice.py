@@ -16,6 +16,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import options_by_name
 from deepspeech_tf.config.yaml_file import read_yaml
 from deepspeech_tf.console import duration, log, size
+from deepspeech_tf.data.augment.speed import parse_factors
 from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.data.manifests.probe import Probe, probe_clips
 from deepspeech_tf.devices import machine
@@ -23,23 +24,20 @@ from deepspeech_tf.devices import machine
 
 class Candidate(NamedTuple):
     address: str
-    licence: str
     download_bytes: float
     memory_bytes: float  # the peak of a whole run
     width: int
     flop_per_s: float  # to encode a second of speech
 
 
-# The most accurate first. Each has a licence that allows any use.
+# The most accurate first. Their licences, MIT and Apache 2.0, allow any use.
 CANDIDATES = (
-    Candidate("hf://facebook/w2v-bert-2.0", "MIT", 2.32e9, 4.0e9, 1024, 44e9),
-    Candidate("hf://openai/whisper-small", "Apache-2.0", 0.97e9, 2.0e9, 768, 9e9),
-    Candidate("hf://openai/whisper-base", "Apache-2.0", 0.29e9, 1.4e9, 512, 2.2e9),
+    Candidate("hf://facebook/w2v-bert-2.0", 2.32e9, 4.5e9, 1024, 44e9),
+    Candidate("hf://openai/whisper-small", 0.97e9, 2.0e9, 768, 9e9),
+    Candidate("hf://openai/whisper-base", 0.29e9, 1.4e9, 512, 2.2e9),
 )
-_CHOSEN = ("load_checkpoint_dir", "speed_factors", "train_batch_seconds", "epochs")
-_SPEEDS = ("0.9,1,1.1",)
+_CHOSEN = ("load_checkpoint_dir", "epochs")
 _LONGEST_ENCODING_S = 4 * 3600  # beyond which a lighter encoder is taken
-_LONGEST_WITH_SPEEDS_S = 10 * 60  # each speed is another copy to encode
 _MOST_OF_MEMORY = 0.7
 _BYTES_A_NUMBER_A_SECOND = 2 * 50  # in the cache
 
@@ -59,13 +57,8 @@ def choose(train_s: float, flops: float, memory_bytes: float) -> tuple[Candidate
         )
 
     encoder = next(filter(suits, CANDIDATES), CANDIDATES[-1])
-    with_speeds = 3 * train_s * encoder.flop_per_s / flops < _LONGEST_WITH_SPEEDS_S
-    return encoder, {
-        "load_checkpoint_dir": encoder.address,
-        "speed_factors": _SPEEDS if with_speeds else (),
-        "train_batch_seconds": 18.0,
-        "epochs": min(max(round(60 * (600 / train_s) ** 0.4), 5), 200),
-    }
+    epochs = min(max(round(60 * (600 / train_s) ** 0.4), 5), 200)  # 60 for ten minutes, and 29 for an hour
+    return encoder, {"load_checkpoint_dir": encoder.address, "epochs": epochs}
 
 
 def with_choice(config: Config, listings: Sequence[Listing], has_gpu: bool) -> Config:
@@ -80,25 +73,20 @@ def with_choice(config: Config, listings: Sequence[Listing], has_gpu: bool) -> C
         seconds["train"] = 1.0
     encoder, values = choose(seconds["train"], _nominal_flops(has_gpu), machine.total_memory_bytes() or float("inf"))
     config = with_values(config, values)
-    copies = 3 if config.augmentation.speed_factors == _SPEEDS else 1
-    speeds = (
-        f"at the speeds {' '.join(config.augmentation.speed_factors)}"
-        if config.augmentation.speed_factors
-        else "at its own speed"
-    )
     log.info(
-        "For %s of speech on this machine: a head on %s, trained for %d epochs on the speech %s.",
+        "For %s of speech on this machine: a head on %s, trained for %s.",
         duration(seconds["train"]),
         config.checkpoints.load_checkpoint_dir,
-        config.training.epochs,
-        speeds,
+        console.count(config.training.epochs, "epoch"),
     )
     if config.checkpoints.load_checkpoint_dir == encoder.address:
         if encoder is not CANDIDATES[0]:
             log.info(
                 "%s is more accurate, but too large or too slow for this machine and corpus.", CANDIDATES[0].address
             )
-        encoded_s = copies * seconds["train"] + seconds["other"]
+        encoded_s = (
+            max(1, len(set(parse_factors(config.augmentation.speed_factors)))) * seconds["train"] + seconds["other"]
+        )
         log.info(
             "Download: %s. Disk: %s for the encoder's outputs. Memory: about %s. The time follows once it is measured.",
             "none, since the encoder is here already" if hub.cached(encoder.address) else size(encoder.download_bytes),
@@ -116,10 +104,7 @@ def chosen_values(config: Config) -> dict[str, Any]:
 def with_values(config: Config, values: dict[str, Any]) -> Config:
     if not values:
         return config
-    values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
     given = {**values, **config.given}
-    if "train_batch_size" in config.given and "train_batch_seconds" not in config.given:
-        given.pop("train_batch_seconds", None)
     if config.counts_hours:
         given.pop("epochs", None)
     filled = Config.from_checked(given)
