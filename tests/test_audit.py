@@ -48,6 +48,12 @@ def test_each_kind_of_error_is_named_and_outweighs_misheard_letters(said, writte
     assert found.score > judged("tha quik brawn fax jumbs ovr", SAID).score
 
 
+def test_wrong_words_count_only_beyond_the_usual_misfit():
+    found = judged(SAID, "the quack brawn fax jimps ovar")
+    assert mismatch.against_usual(found, usual_misfit=0)[:2] == (found.misfit / 2, "words differ")
+    assert mismatch.against_usual(found, usual_misfit=found.misfit) == found
+
+
 def test_the_right_text_scores_nothing_wherever_its_spaces_are():
     assert judged(SAID, SAID)[:2] == judged(SAID, "thequick brown fox jump s over")[:2] == (0, "")
 
@@ -207,6 +213,7 @@ def page_of_three():
 def test_the_page_holds_just_the_segment():
     samples, page = page_of_three()
     heard = read_audio(base64.b64decode(re.findall(r'base64,([^"]+)', page)[1]), 16000).samples
+    heard = heard[1105:]  # MP3's delay
     segment = samples[1].read(16000).samples
     assert len(heard) == pytest.approx(len(segment), abs=600)
     assert np.corrcoef(heard[:15000], segment[:15000])[0, 1] > 0.9

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from deepspeech_tf import files
+from deepspeech_tf import console, files
 from deepspeech_tf.cli.run import Command, Invocation
 from deepspeech_tf.config.audit import AuditOptions
 from deepspeech_tf.config.checkpoints import CheckpointOptions
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 _TABLE, _PAGE = files.Kind("audit table"), files.Kind("audit page")
 _FROM_THE_RUN = {
     *options_by_name([OptimizerOptions, DropoutOptions]),
-    *("normalize_text", "keep_characters", "merge_characters", "trim_silence", "augment", "train_batch_seconds"),
+    *("normalize_text", "keep_characters", "merge_characters", "trim_silence", "train_batch_seconds"),
+    *("augment", "encoded_stretch"),
     *("precision", "automatic_mixed_precision"),  # the encoder's cache depends on them
 }
 _USELESS_CER = 0.5
@@ -39,7 +40,9 @@ def _config(invocation: Invocation) -> "Config":
     path = runlog.path_of(source.parent if source.is_file() else source, runlog.CONFIG_FILE)
     stored = read_yaml(path, options_by_name(Config.sections().values())) if path.is_file() else {}
     names = {*_FROM_THE_RUN, "feature_cache"} if Path(stored.get("feature_cache", "")).is_dir() else _FROM_THE_RUN
-    return Config.from_checked({name: stored[name] for name in names if name in stored} | invocation.given)
+    inherited = {name: stored[name] for name in names if name in stored and name not in invocation.given}
+    console.set_recipe_flags(inherited)
+    return Config.from_checked(inherited | invocation.given)
 
 
 def _audit(invocation: Invocation) -> None:
@@ -88,11 +91,15 @@ def _audit(invocation: Invocation) -> None:
 COMMAND = Command(
     "audit",
     "Rank the clips of --train_files by how likely their transcripts are wrong.",
-    [AuditOptions, CheckpointOptions, DataOptions, TextOptions, DeviceOptions, FeatureOptions, ModelOptions],
+    [
+        AuditOptions, CheckpointOptions, DataOptions, TextOptions,
+        DeviceOptions, OptimizerOptions, FeatureOptions, ModelOptions,
+    ],
     _audit,
     unused=(
         *(options_by_name([DataOptions]).keys() - {"train_files", "feature_cache", "trim_silence"}),
+        *(options_by_name([OptimizerOptions]).keys() - {"learning_rate"}),
         "cpu_replicas",
     ),
     takes_train_flags=True,
-)
+)  # fmt: skip

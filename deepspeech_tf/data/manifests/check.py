@@ -32,7 +32,7 @@ _TOO_SHORT_FOR_STRIDE = "too short for the stride"
 
 
 @dataclass(frozen=True, slots=True)
-class _Skip:
+class Skip:
     sample: Sample
     fault: Fault
 
@@ -61,7 +61,7 @@ def check_corpus(
     formats: Counter[tuple[int, int]] = Counter()
     sets, all_skips, errors = [], [], []
     for listing in listings:
-        clips, skips = _check_set(listing, alphabet, features, family or Family(), unknown, formats)
+        clips, skips = check_set(listing, alphabet, features, family or Family(), unknown, formats)
         all_skips += skips
         sets.append(_limited(clips, options))
         if skips:
@@ -81,14 +81,14 @@ def describe_set(clips: ClipSet) -> str:
     )
 
 
-def _check_set(
+def check_set(
     listing: Listing,
     alphabet: Alphabet,
     features: FeatureOptions,
     family: Family,
     unknown: UnknownCharacters,
     formats: Counter[tuple[int, int]],
-) -> tuple[ClipSet, list[_Skip]]:
+) -> tuple[ClipSet, list[Skip]]:
     usable, lengths, frames, skips = array("i"), array("i"), array("i"), []
     content_ids, bandwidths = array("Q"), array("f")
     missing_ms = array("i")
@@ -100,7 +100,7 @@ def _check_set(
             unknown.add(sample, strangers)
         result = _fitted(probe, sample, labels, features, family)
         if isinstance(result, Fault):
-            skips.append(_Skip(sample, result))
+            skips.append(Skip(sample, result))
         else:
             usable.append(index)
             lengths.append(result.num_samples)
@@ -161,7 +161,7 @@ def _limited(clips: ClipSet, options: DataOptions) -> ClipSet:
     return clips.select(order)
 
 
-def _describe_skips(listing: Listing, skips: list[_Skip]) -> str:
+def _describe_skips(listing: Listing, skips: list[Skip]) -> str:
     kinds = Counter(skip.fault.kind for skip in skips)
     tally = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
     lines = [f"Skipped {len(skips):,} of {count(len(listing.samples), 'clip')} in {listing.name}: {tally}."]
@@ -215,7 +215,7 @@ def _too_many(listing: Listing, clips: ClipSet, skipped: int, allowed_share: flo
     return []
 
 
-def _list_skips(skips: list[_Skip], path: Path) -> None:
+def _list_skips(skips: list[Skip], path: Path) -> None:
     rows = [(skip.sample.manifest, str(skip.sample.line), skip.sample.name, *skip.fault) for skip in skips]
     content = "".join(map(csv_line, [("manifest", "line", "clip", "kind", "cause"), *rows]))
     try:

@@ -15,7 +15,6 @@ import numpy as np
 from deepspeech_tf import console
 from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.config.audit import AuditOptions
-from deepspeech_tf.config.augmentation import AugmentationOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO
 from deepspeech_tf.console import count, duration, log
@@ -34,6 +33,12 @@ _FOLDS = 2
 _BATCH_S = 18.0  # unless the run has its own
 _CLIPS_A_TEST_BATCH = 8
 _HOURS_A_FOLD, _MIN_EPOCHS, _MAX_EPOCHS = 3.0, 3, 30
+_ENOUGH_S = 300
+
+
+def _are_enough(clips: ClipSet, spec: ModelSpec) -> bool:
+    """To learn the language from, or to forget an error by."""
+    return clips.seconds.sum() >= _ENOUGH_S or 2 * len(clips) >= len(spec.trained_on.latest)
 
 
 def fold_count(wanted: int, spec: ModelSpec, clips: ClipSet) -> int:
@@ -44,7 +49,7 @@ def fold_count(wanted: int, spec: ModelSpec, clips: ClipSet) -> int:
         log.warning("The model was trained on %s of these, so it may repeat their errors.", count(learnt, "clip"))
     elif folds == 1 and not spec.trained_on.known:
         log.warning("This model does not say what it was trained on. If on these clips, pass --folds %d.", _FOLDS)
-    elif learnt and 2 * distinct < len(spec.trained_on.latest):
+    elif learnt and not _are_enough(clips, spec):
         log.warning(
             "The model was trained on %s, far more than are given. Name them all in --train_files: the folds learn "
             "from each other, and with few clips they miss errors.",
@@ -67,15 +72,15 @@ def held_out_logits(
         network = build_model(spec, None, config.dropout, precision=devices.precision_for(spec.family))
     frozen = [name for name in spec.family.pretrained_layers if spec.base and name in spec.base.layers]
     own = {name: variable for name, variable in named_weights(network).items() if layer_of(name) not in frozen}
-    # A fresh head needs enough clips to learn the language from.
-    afresh = bool(frozen) and frozen == spec.family.pretrained_layers and 2 * len(clips) >= len(spec.trained_on.latest)
+    is_our_head = bool(frozen) and frozen == spec.family.pretrained_layers and spec.trained_on.known
+    afresh = is_our_head and _are_enough(clips, spec)
     initial = {name: variable.numpy() for name, variable in own.items()} if afresh else weights
     load_weights(network, weights)
 
     pipeline: Pipeline
     if folds > 1 and (parts := spec.family.split(network, frozen)):
         cache, network = cache_for(parts[0], spec, config.data.feature_cache), parts[1]
-        pipeline = EncodedPipeline(spec, config.data, AugmentationOptions(), cache)
+        pipeline = EncodedPipeline(spec, config.data, dataclasses.replace(config.augmentation, augment=()), cache)
         _encode(pipeline, clips)
     else:
         pipeline = Pipeline(spec, config.data, config.augmentation if folds > 1 else None)
@@ -106,8 +111,10 @@ def held_out_logits(
 
 
 def _encode(pipeline: EncodedPipeline, clips: ClipSet) -> None:
-    """Those that training has not left in the cache."""
-    if jobs := list(pipeline.jobs([clips])):
+    """Those that training has not left in the cache. They are sought one by one, since a job renews its whole batch."""
+    missing = [index for index in range(len(clips)) if any(pipeline.jobs([clips.select(np.array([index]))]))]
+    if missing:
+        jobs = list(pipeline.jobs([clips.select(np.array(missing))]))
         audio_s = sum(job.seconds for job in jobs)
         pipeline.encoder.require_room(round(1000 * audio_s / pipeline.spec.frame_step_ms))
         log.info("Encoding %s of speech into %s.", duration(audio_s), pipeline.encoder.folder)

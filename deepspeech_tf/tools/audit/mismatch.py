@@ -2,9 +2,11 @@
 
 A weak model mishears letters all over a clip, so the loss alone says little. A wrong transcript differs by whole words
 in one place. So the score is the most that the best alignment gains from one edit: dropping some of the words, or
-leaving a stretch of speech between two words unwritten. It is in nats.
+leaving a stretch of speech between two words unwritten. It is in nats. Only a text that is wrong throughout is
+found by the misfit of the whole.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ class Mismatch(NamedTuple):
     reason: str
     detail: str
     heard: str
+    misfit: float  # of the whole transcript, against what is heard
 
 
 class _Edit(NamedTuple):
@@ -76,20 +79,31 @@ def judge(logits: np.ndarray, transcript: str, alphabet: Alphabet, frame_s: floa
     dropped, unwritten = _best_gap(before, after, fit), _best_gap(before.T, after.T, fit)
 
     greedy = GreedyDecoder(alphabet)
-    heard, score = greedy.decode(logits), max(dropped.gain, unwritten.gain, 0.0)
+    heard = greedy.decode(logits)
+    found = functools.partial(Mismatch, max(dropped.gain, unwritten.gain, 0.0), heard=heard, misfit=-fit)
     if _differs_throughout(transcript, heard):
-        return Mismatch(score, OTHER_TEXT, "little of the transcript is heard", heard)
+        return found(OTHER_TEXT, "little of the transcript is heard")
     if unwritten.gain > dropped.gain:
         spoken = np.flatnonzero(scores[unwritten.start : unwritten.stop, -1] < 0) + unwritten.start
         first, last = (spoken[0], spoken[-1] + 1) if len(spoken) else unwritten[1:]
         detail = f'"{greedy.decode(logits[first:last])}" is heard at {first * frame_s:.1f} s, but not written'
-        return Mismatch(score, MISSING, detail, heard)
+        return found(MISSING, detail)
     if dropped.start == dropped.stop:
-        return Mismatch(score, "", "", heard)
+        return found("", "")
     unheard = alphabet.decode(spelt[words[dropped.start].start : words[dropped.stop - 1].stop])
     speech, edge = scores[:, -1] < 0, max(1, round(_EDGE_S / frame_s))
     is_cut = (dropped.stop == len(words) and speech[-edge:].any()) or (dropped.start == 0 and speech[:edge].any())
-    return Mismatch(score, CUT if is_cut else ADDED, f'"{unheard}" is written, but not heard', heard)
+    return found(CUT if is_cut else ADDED, f'"{unheard}" is written, but not heard')
+
+
+def against_usual(found: Mismatch, usual_misfit: float) -> Mismatch:
+    """With the higher of two scores: its own, and half of the misfit beyond what a clip of its length usually has."""
+    excess = (found.misfit - usual_misfit) / 2
+    if excess <= found.score:
+        return found
+    if found.reason == OTHER_TEXT:
+        return found._replace(score=excess)
+    return found._replace(score=excess, reason="words differ", detail="")
 
 
 def _differs_throughout(transcript: str, heard: str) -> bool:

@@ -1,7 +1,6 @@
 """The audit's table, and its page, on which the worst clips can be heard."""
 
 import base64
-import io
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -51,18 +50,16 @@ def table(suspects: Sequence[Suspect], as_written: Sequence[Sample], path: Path)
 
 
 def _mp3(sample: Sample) -> bytes:
-    """Every browser plays MP3. Empty if the clip cannot be read."""
+    """Every browser plays MP3, which needs no container. Empty if the clip cannot be read."""
     try:
         samples = sample.read(_RATE).samples
     except AudioError:
         return b""
-    file = io.BytesIO()
-    with av.open(file, "w", "mp3") as container:
-        stream = container.add_stream("libmp3lame", _RATE, layout="mono", bit_rate=_BITS_A_SECOND)
-        frame = av.AudioFrame.from_ndarray(np.clip(samples, -1, 1)[None], "fltp", "mono")
-        frame.sample_rate = _RATE
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    return file.getvalue()
+    encoder = av.AudioCodecContext.create("libmp3lame", "w")
+    encoder.sample_rate, encoder.layout, encoder.format, encoder.bit_rate = _RATE, "mono", "fltp", _BITS_A_SECOND
+    frame = av.AudioFrame.from_ndarray(np.clip(samples, -1, 1)[None], "fltp", "mono")
+    frame.sample_rate = _RATE
+    return b"".join(map(bytes, [*encoder.encode(frame), *encoder.encode(None)]))
 
 
 def _card(rank: int, suspect: Suspect, audio: bytes) -> Markup:

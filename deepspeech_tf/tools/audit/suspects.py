@@ -10,16 +10,16 @@ from rapidfuzz.distance import Levenshtein
 
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.data import text
-from deepspeech_tf.data.manifests import check
 from deepspeech_tf.data.manifests.characters import UnknownCharacters
+from deepspeech_tf.data.manifests.check import check_set
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.index import Selection
 from deepspeech_tf.data.manifests.listing import Listing, with_text_rules
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.tools.audit.mismatch import judge
+from deepspeech_tf.tools.audit.mismatch import against_usual, judge
 
-_NOTABLE_SCORE = 10.0  # a misheard letter or two give less, so no reason is named
+_NOTABLE_SCORE = 10.0  # a misheard letter or two give less
 
 
 class Suspect(NamedTuple):
@@ -47,7 +47,7 @@ def usable_clips(listing: Listing, spec: ModelSpec) -> tuple[ClipSet, list[Suspe
     if 2 * len(spellable) < len(ruled.samples):  # the wrong model or flags, rather than wrong transcripts
         raise UserError(unknown.report())
     ruled = dataclasses.replace(ruled, samples=Selection(ruled.samples, np.array(spellable)))
-    clips, skips = check._check_set(ruled, spec.alphabet, spec.features, spec.family, unknown, Counter())
+    clips, skips = check_set(ruled, spec.alphabet, spec.features, spec.family, unknown, Counter())
     if not len(clips):
         sample, cause = skips[0].sample, skips[0].fault.cause
         raise UserError(f"{listing.name} has no usable clip. {sample.place}: {sample.name}: {cause}. See `check_data`.")
@@ -59,7 +59,7 @@ def usable_clips(listing: Listing, spec: ModelSpec) -> tuple[ClipSet, list[Suspe
 
 def ranked(clips: ClipSet, logits: Iterable[tuple[int, np.ndarray]], spec: ModelSpec) -> list[Suspect]:
     """`logits` gives each clip's index and its logits."""
-    suspects = []
+    results = []
     for index, clip_logits in logits:
         sample = clips.samples[index]
         if not np.isfinite(clip_logits).all():
@@ -67,10 +67,16 @@ def ranked(clips: ClipSet, logits: Iterable[tuple[int, np.ndarray]], spec: Model
                 "The model's outputs are not numbers. Use --precision float32, or else an earlier checkpoint, "
                 "from before its weights diverged."
             )
-        found = judge(clip_logits, sample.transcript, spec.alphabet, spec.frame_step_ms / 1000)
-        reason, detail = (found.reason, found.detail) if found.score >= _NOTABLE_SCORE else ("", "")
-        suspects.append(Suspect(sample, reason, detail, found.score, found.heard))
-    return sorted(suspects, key=lambda each: (-(each.score or 0), each.sample.manifest, each.sample.line))
+        results.append((sample, judge(clip_logits, sample.transcript, spec.alphabet, spec.frame_step_ms / 1000)))
+    misfit_a_letter = float(np.median([found.misfit / len(sample.transcript) for sample, found in results]))
+    suspects = []
+    for sample, alone in results:
+        found = against_usual(alone, misfit_a_letter * len(sample.transcript))
+        suspects.append(Suspect(sample, found.reason, found.detail, found.score, found.heard))
+    suspects.sort(key=lambda each: (-(each.score or 0), each.sample.manifest, each.sample.line))
+    # A reason is named only in the top tenth, and for any other clip with a high score.
+    notable = min(_NOTABLE_SCORE, suspects[len(suspects) // 10].score or 0)
+    return [each if (each.score or 0) >= notable else each._replace(reason="", detail="") for each in suspects]
 
 
 def error_rate(judged: Sequence[Suspect]) -> float:
