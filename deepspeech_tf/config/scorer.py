@@ -23,7 +23,7 @@ class Weights(NamedTuple):
 
 # What `tune` finds for small texts lies around these.
 CLOSED_WEIGHTS = Weights(0.5, 1.0)
-OPEN_WEIGHTS = Weights(0.5, 0.5, 0.1, 0.8)
+OPEN_WEIGHTS = Weights(0.5, 0.0, 0.15, 1.0)
 
 
 @dataclass(frozen=True)

@@ -314,7 +314,7 @@ def _follow(prefix: Any, label: int, scoring: Scoring, work: Workspace) -> float
         if word > 0:
             gain = _log_add(gain, _cached_log_prob(work.word_cache, words, prefix.context, word) - prefix.spelt)
         bonus += words.alpha * gain + words.beta
-        _push(prefix.context, np.int32(max(word, 0)))
+        _push(prefix.context, word if word > 0 else np.int32(0))
         prefix.state, prefix.spelt = 0, 0.0
     return bonus
 
