@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class Hypothesis:
     labels: tuple[int, ...]
     frames: tuple[int, ...]
     score: float | None = None  # of beam search: what DeepSpeech calls the confidence
+    # The score and labels of the best few results, this one included. Call it before the search is fed again.
+    n_best: Callable[[], list[tuple[float, list[int]]]] = field(default=list, compare=False, repr=False)
 
 
 class Search(ABC):

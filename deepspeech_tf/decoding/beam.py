@@ -242,4 +242,10 @@ class BeamSearch(Search):
         index, score = kernels.best_ending(self._beam[: self._size], self._decoder.scoring, self._work)
         steps = self._steps[self._path(index)]
         labels = (*self._settled_labels, *steps["label"].tolist())
-        return Hypothesis(labels, (*self._settled_frames, *steps["frame"].tolist()), score)
+        return Hypothesis(labels, (*self._settled_frames, *steps["frame"].tolist()), score, self._n_best)
+
+    def _n_best(self, most: int = 64) -> list[tuple[float, list[int]]]:
+        scoring, labels = self._decoder.scoring, self._steps["label"]
+        scores = [kernels.best_ending(self._beam[at : at + 1], scoring, self._work)[1] for at in range(self._size)]
+        order = np.argsort(scores)[::-1][:most].tolist()
+        return [(scores[at], self._settled_labels + labels[self._path(at)].tolist()) for at in order]
