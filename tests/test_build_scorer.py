@@ -176,6 +176,7 @@ def test_sentences_end_as_their_script_has_it(tmp_path, sentences):
     [
         ["open the left door", "shut the hall door", "lock the back gate"] * 9,
         ["Open the left door", "Shut the hall door.", "Lock the back gate"] * 9,
+        ["Psalm", '"Open the left door."', "Shut the hall door.", "Lock the back gate."],
         ["Well, text, you know, is hard", "Yes", "It is, at times"],
     ],
 )

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import statistics
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -153,6 +154,8 @@ def _wrapping_width(lines: list[str]) -> int:
     if not unfinished:
         return 0
     width = sorted(len(line) for line, _ in unfinished)[len(unfinished) * 9 // 10]
+    if width < statistics.median(len(line) for line, _ in pairs) / 2:  # only titles are unfinished
+        return 0
     full = sum(_is_full(line, following, width) for line, following in unfinished)
     before_capital = sum(following[0].isupper() and not following.isupper() for _, following in unfinished)
     # In prose, sentences end within a line or at the end of a paragraph.
