@@ -6,10 +6,13 @@ import pytest
 
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
+from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.inference import confidence
+from helpers import DATA
 
 GREEDY = GreedyDecoder(ENGLISH)
 SPEC = ModelSpec(ModelOptions(), FeatureOptions(), ENGLISH)
@@ -48,6 +51,18 @@ def test_uncalibrated_confidence_is_the_posterior_of_the_word():
     rater = confidence.Confidence(GREEDY)
     assert rated(rater, logits)[1] == [1, 0.75, 1]
     assert "not calibrated" in rater.description
+
+
+def test_a_word_that_the_scorer_has_settled_is_sure(cli, tmp_path):
+    (tmp_path / "text.txt").write_text("the cat sat\nthe cat ran\na cat sat\n" * 5)
+    flags = ("--text", tmp_path / "text.txt", "--alphabet_config_path", DATA / "alphabet.txt")
+    assert cli("build_scorer", *flags, "--output", tmp_path / "a.scorer").code == 0
+    logits = spoken("the cat sat")
+    logits[2 * 4 + 1, ENGLISH.encode("k")] = 30 + math.log(1.5)  # by its sound, more likely "kat"
+    decoder = build_decoder(DecodingOptions(scorer_path=str(tmp_path / "a.scorer")), ENGLISH)
+    words, values = rated(confidence.Confidence(decoder), logits)
+    assert words[1].text == "cat"
+    assert values[1] > 0.9
 
 
 def test_a_doubtful_space_lowers_both_of_its_words():

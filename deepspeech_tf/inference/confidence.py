@@ -1,7 +1,8 @@
 """How likely each decoded word is to be right.
 
-The evidence is first of all the word's CTC posterior. A logistic regression, fitted on the dev set, turns it and a few
-other features into a probability. In a script without spaces, each character counts as a word.
+The evidence is first of all the word's posterior: by CTC, or among a beam search's best results. A logistic regression,
+fitted on the dev set, turns it and a few other features into a probability. In a script without spaces, each character
+counts as a word.
 """
 
 import codecs
@@ -30,8 +31,8 @@ FORMAT_VERSION = 1
 FEWEST_WORDS = 50  # to calibrate on
 
 _KIND = files.Kind("confidence")
-_FEATURES = ("bias", "log_odds", "log_loss", "weakest_label", "entropy", "length", "neighbours", "unknown")
-_UNCALIBRATED = {"log_odds": 1.0}  # the posterior as it is
+_FEATURES = ("bias", "posterior", "log_odds", "log_loss", "weakest_label", "entropy", "length", "neighbours", "unknown")
+_UNCALIBRATED = {"posterior": 1.0}
 _PRIOR = 1.0  # how strongly the fit is held to that, which matters only on a small dev set
 _WORD = regex.compile(rf"(?V1){UNSPACED.pattern}\p{{M}}*|[\S--{UNSPACED.pattern}]+")
 
@@ -75,6 +76,24 @@ def _posterior(probs: np.ndarray, labels: Sequence[int]) -> float:
     return float(forward[-2:].sum())
 
 
+def _n_best_log_odds(
+    n_best: Sequence[tuple[float, list[int]]], words: Sequence[Span], alphabet: Alphabet
+) -> np.ndarray:
+    """Of each word, by the results that have it too. Unlike CTC's posterior, this counts the scorer's evidence."""
+    weights = softmax(np.nan_to_num([[score for score, _ in n_best]], neginf=-1e30))[0]
+    share = weights @ [_matched(words, labels, alphabet) for _, labels in n_best]
+    return np.log((share + 0.01) / (1.01 - share))  # what has left the beam is not impossible
+
+
+def _matched(words: Sequence[Span], labels: Sequence[int], alphabet: Alphabet) -> np.ndarray:
+    """Which of `words` are among those of `labels`, once the two are aligned as for the WER."""
+    others = [word.text for word in word_spans(labels, alphabet)]
+    matched = np.zeros(len(words), bool)
+    for block in Levenshtein.editops([word.text for word in words], others).as_matching_blocks():
+        matched[block.a : block.a + block.size] = True
+    return matched
+
+
 def _features(logits: np.ndarray, hypothesis: Hypothesis, words: Sequence[Span], decoder: Decoder) -> np.ndarray:
     """[words, features], in the order of _FEATURES."""
     labels, space = hypothesis.labels, (decoder.alphabet.space,)
@@ -88,12 +107,13 @@ def _features(logits: np.ndarray, hypothesis: Hypothesis, words: Sequence[Span],
         losses[number] = -np.log(np.clip(_posterior(probs, labels[start:stop]), 1e-9, 1 - 1e-6))
         weakest[number] = probs[:, labels[start:stop]].max(axis=0).min()
         entropies[number] = -(probs * np.log(probs + 1e-30)).sum() / (stop - start)
-    log_losses = np.log(losses + 0.01)
+    log_odds, log_losses, n_best = -np.log(np.expm1(losses)), np.log(losses + 0.01), hypothesis.n_best()
     beside = np.pad(log_losses, 1, "edge")
     unknown = decoder.lacking_words(word.text for word in words)
     columns = [
         np.ones(len(words)),
-        -np.log(np.expm1(losses)),
+        _n_best_log_odds(n_best, words, decoder.alphabet) if len(n_best) > 1 else log_odds,
+        log_odds,
         log_losses,
         weakest,
         np.log(entropies + 0.01),
@@ -144,12 +164,7 @@ class Confidence:
 
 
 def are_right(words: Sequence[Span], transcript: str, alphabet: Alphabet) -> np.ndarray:
-    """Which of the decoded `words` match the transcript's, once the two are aligned as for the WER."""
-    reference = [word.text for word in word_spans(alphabet.spell(transcript)[0], alphabet)]
-    right = np.zeros(len(words), bool)
-    for block in Levenshtein.editops([word.text for word in words], reference).as_matching_blocks():
-        right[block.a : block.a + block.size] = True
-    return right
+    return _matched(words, alphabet.spell(transcript)[0], alphabet)
 
 
 def fit(decoder: Decoder, logits: Iterable[np.ndarray], transcripts: Iterable[str]) -> Confidence:
