@@ -228,7 +228,7 @@ def _spans(taken: Sequence[range], gaps_s: np.ndarray) -> list[range]:
         between = gaps_s[stop : start + 1]
         pauses = np.flatnonzero(between >= _PAUSE_S)
         if not len(pauses) and start - stop <= _STRAY_LETTERS:
-            pauses = between.argmax(keepdims=True)
+            pauses = np.array([between.argmax()])
         if len(pauses) and pauses[0] <= _STRAY_LETTERS:
             bounds[index] = stop + pauses[0]
         if len(pauses) and start - stop - pauses[-1] <= _STRAY_LETTERS:
