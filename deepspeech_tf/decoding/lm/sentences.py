@@ -4,7 +4,6 @@ import csv
 import itertools
 import json
 import statistics
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
