@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 sys.path += [str(HERE.parent), str(HERE.parents[1])]
 
 from corpora import events, make_csv  # noqa: E402
-from deepspeech_tf import api  # noqa: E402
+from deepspeech_tf import api, files  # noqa: E402
 from deepspeech_tf.cli import main  # noqa: E402
 from deepspeech_tf.config.option import options_by_name  # noqa: E402
 from deepspeech_tf.errors import Interrupted  # noqa: E402
@@ -80,9 +80,11 @@ def record_run(name, flags):
         main.main(command)
     scorer = ["--text", "corpus/train.csv", "--alphabet_config_path", "run/alphabet.txt", "--output", "run/lm.scorer"]
     main.main(["build_scorer", *scorer])
+    main.main(["bundle", "--checkpoint_dir", "run"])
     shutil.copytree("run", HERE / name / "run", ignore=shutil.ignore_patterns(".lock", "*.sqlite*"))
     for path in (HERE / name / "run").glob("*.[yj]*l"):  # no path of the machine that made it
-        path.write_text(path.read_text().replace(f"{os.getcwd()}/", ""))
+        with files.overwrite(path) as file:
+            file.write(path.read_text().replace(f"{os.getcwd()}/", "").encode())
     clips = api.evaluate("run", "corpus/dev.csv", scorer_path="run/lm.scorer", beam_width=8)[0].clips
     main.main(command)
     expected = {
