@@ -11,6 +11,7 @@ import soundfile
 from corpora import TINY, demo_rows, events, make_csv, stored
 from deepspeech_tf import api, job
 from deepspeech_tf.cli.main import main
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.encoder_cache import EncoderCache
 from deepspeech_tf.data.manifests import unlabelled
@@ -20,6 +21,7 @@ from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.self_training import folder as round_folder
 from deepspeech_tf.self_training.drafting import Rated, most_confident
+from deepspeech_tf.training import resume
 from deepspeech_tf.training.trainer import Trainer
 from helpers import DATA
 
@@ -242,3 +244,9 @@ def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
     counts = collections.Counter(int(name.partition("-")[0], 16) for name in encoded)
     assert [counts[each] for each in clips_of(read_csv(str(corpus / "more/clips.csv"))).content_ids.tolist()] == [1] * 4
     assert len(set(encoded)) == 3 * 4 + 2 + 2 + 4  # the transcribed clips have three speeds
+
+    # The run goes on from the kept model, and the family's own dropout is not taken for a forgotten flag.
+    warnings = []
+    monkeypatch.setattr(resume.log, "warning", lambda *words: warnings.append(words))
+    initial = resume.initial_state(Config.of(config="pretrained", checkpoint_dir=tmp_path / "run"), [])
+    assert (initial.was_finished, warnings) == (True, [])

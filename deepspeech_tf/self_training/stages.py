@@ -115,7 +115,6 @@ class SelfTraining:
         config, engine = self.config, copy.copy(self._started)
         if self._is_trained_already():
             log.info("The run in %s has finished on these clips, so its model is the first.", self.store.folder)
-            resume.check_same_method(config, self.store)  # which the second training needs, and --epochs 0 does not
             config = _changed(config, epochs=0)
         job.train(config, self.listings, engine, self.store)
         return engine
@@ -130,7 +129,10 @@ class SelfTraining:
             last.model, self.config, sources.same_alphabet(last.model, self.store.folder, self.config)
         )
         [clips] = usable_clips(self.config.data, self.listings, spec, folder=self.store.folder).with_role("train")
-        return np.array_equal(TrainingData().extended(clips).rows, last.model.trained_on.rows)
+        if same := np.array_equal(TrainingData().extended(clips).rows, last.model.trained_on.rows):
+            # A forgotten recipe would spoil the second training, and --epochs 0 does not look for one.
+            resume.check_same_method(self.config.for_model(spec.model, spec.features), self.store)
+        return same
 
     def _load(self, engine: Engine, store: CheckpointStore) -> confidence.Confidence:
         """Put the store's model in `engine`. Returns its confidences and decoder, as `transcribe` would use them."""

@@ -158,7 +158,7 @@ def _resume(
     _check_same_source(config, progress, separate)
     spec = sources.spec_of(last.model, config, sources.same_alphabet(last.model, store.folder, config))
     spec = data_history.completed(spec, store.folder)
-    check_same_method(config, store)
+    check_same_method(config.for_model(spec.model, spec.features), store)
     if finished:
         progress.run_start_epoch = progress.epoch
         if progress.stopped_early:
