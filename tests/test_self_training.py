@@ -233,6 +233,7 @@ def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
         feature_cache=tmp_path / "cache",
         alphabet_config_path=DATA / "alphabet.txt",
         unlabelled_files=corpus / "more",
+        speed_factors="0.9,1,1.1",
         **{f"{name}_files": corpus / name / "clips.csv" for name in ("train", "dev", "test")},
         head_width=8,
         head_layers=1,
