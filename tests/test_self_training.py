@@ -249,5 +249,6 @@ def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
     # The run goes on from the kept model, and the family's own dropout is not taken for a forgotten flag.
     warnings = []
     monkeypatch.setattr(resume.log, "warning", lambda *words: warnings.append(words))
-    initial = resume.initial_state(Config.of(config="pretrained", checkpoint_dir=tmp_path / "run"), [])
+    config = Config.of(config="pretrained", checkpoint_dir=tmp_path / "run", speed_factors=1, train_batch_seconds=18)
+    initial = resume.initial_state(config, [])
     assert (initial.was_finished, warnings) == (True, [])
