@@ -67,6 +67,7 @@ def weights(folder):
     return stored(folder).model.weights["lstm/kernel"]
 
 
+@pytest.mark.slow
 def test_dry_run_changes_nothing_and_parts_give_the_same_updates(train, card, tmp_path):
     assert "heaviest batch fits" in train("whole").err
     assert "heaviest batch" not in train("untried", "--skip_batch_test").err

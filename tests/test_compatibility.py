@@ -39,7 +39,9 @@ def test_stored_run_opens_whole_and_resumes_to_the_same_losses(cli, name, tmp_pa
     assert cli("report", run).code == 0
 
     result = cli("train", *corpus, *expected["flags"], "--summary_dir", "summaries")
-    assert (result.code, "2 batches into epoch 2" in result.err, "again" in result.err) == (0, True, False), result.err
+    assert (result.code, "2 batches into epoch 2" in result.err, "starts again" in result.err) == (0, True, False), (
+        result.err
+    )
     assert [epoch["train_loss"] for epoch in events(run)] == pytest.approx(expected["train_losses"], rel=1e-3)
     for event, keys in expected["keys"].items():
         assert set(keys) <= events(run, event)[-1].keys()

@@ -87,6 +87,7 @@ def test_the_real_weights_give_what_transformers_gives(name):
     np.testing.assert_allclose(found[:99, :32], np.load(ENCODERS / "published.npz")[name], atol=2e-3)
 
 
+@pytest.mark.slow
 def test_recomputing_activations_changes_no_gradient(monkeypatch):
     spec, network = loaded(ENCODERS / "w2v-bert-ctc")
     features = spec.extractor(SPEECH[:6000])
@@ -150,6 +151,7 @@ def test_attention_stays_within_its_windows_whatever_the_padding(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["w2v-bert-ctc", "wav2vec2-ctc"])
+@pytest.mark.slow
 def test_a_published_recogniser_transcribes_as_it_is_and_is_a_keras_model(name, tmp_path):
     model = api.load_model(ENCODERS / name)
     best = in_our_order(np.load(ENCODERS / name / "expected.npy"), name).argmax(axis=1)

@@ -278,6 +278,7 @@ def test_zip_holds_the_model_the_card_and_the_scorer_and_nothing_else(tmp_path, 
         ({}, {"alphabet": Alphabet(tuple(map(str, range(70000))))}, "65,535 labels"),
     ],
 )
+@pytest.mark.slow
 def test_an_export_that_cannot_work_is_refused_beforehand(tmp_path, monkeypatch, options, change, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
@@ -321,6 +322,7 @@ def test_a_bytes_model_does_not_inherit_the_alphabet_of_the_saved_model_it_repla
     assert not alphabet.exists() and notes.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_saved_model_loads_without_this_package_or_a_warning(tmp_path):
     folder = export(tmp_path, export_savedmodel=True, export_tflite=False)[0]
     program = (

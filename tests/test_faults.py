@@ -16,6 +16,8 @@ from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.errors import UserError
 from helpers import ROOT, script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def flags(tmp_path):
@@ -51,7 +53,6 @@ def test_record_on_a_full_disk_is_named(tmp_path):
         runlog.append(tmp_path, "epoch")
 
 
-@pytest.mark.slow
 def test_closed_pipes_cost_neither_the_training_nor_the_export(flags, tmp_path):
     """As after `train ... 2>&1 | head`."""
     run, more = tmp_path / "run", ("--test_files", tmp_path / "dev.csv", "--export_dir", tmp_path / "export")
@@ -64,7 +65,6 @@ def test_closed_pipes_cost_neither_the_training_nor_the_export(flags, tmp_path):
     assert list((tmp_path / "export").glob("*.tflite"))
 
 
-@pytest.mark.slow
 def test_run_that_dies_before_any_change_to_its_folder_resumes_to_the_same_end(cli, flags, tmp_path, monkeypatch):
     """A copy of the folder before each rename and removal is what a kill at that moment would leave."""
     run, copies = tmp_path / "run", []
@@ -98,7 +98,6 @@ def test_folder_left_by_a_killed_export_does_not_block_training(cli, flags, tmp_
     assert cli(*flags, "--epochs", 0, "--checkpoint_dir", tmp_path / "run").code == 0
 
 
-@pytest.mark.slow
 def test_damaged_checkpoint_is_replaced_by_its_twin_and_a_lost_best_does_not_stop_training(cli, flags, tmp_path):
     run = tmp_path / "run"
     assert cli(*flags, "--checkpoint_dir", run).code == 0
@@ -115,7 +114,6 @@ def test_damaged_checkpoint_is_replaced_by_its_twin_and_a_lost_best_does_not_sto
     assert (result.code, f"set aside as {run}/earlier_{best.name}" in result.err) == (0, True), result.err
 
 
-@pytest.mark.slow
 def test_damaged_store_of_compiled_kernels_costs_only_time(tmp_path):
     program = "from deepspeech_tf.ops.cpu import simd; print(simd.exchange_float_mode(-1) >= 0)"
     variables = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
@@ -140,7 +138,6 @@ def test_writing_goes_through_a_link_and_to_a_redirected_stream(tmp_path):
     assert (tmp_path / "real").read_text() == "new and more"
 
 
-@pytest.mark.slow
 def test_interrupted_run_outlasts_an_export_and_its_saved_options_resume_it(cli, flags, tmp_path, monkeypatch):
     from deepspeech_tf.training.trainer import Trainer
 

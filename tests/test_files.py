@@ -179,6 +179,7 @@ OWN_WRITERS = {
     "checkpoints/runlog.py": "the run's log, known by its content",
     "data/manifests/cache.py": "a database, known by its content",
     "decoding/lm/scorer.py": "the scorer that the user asked to tune",
+    "self_training/folder.py": "its own folder, and checkpoints that it has first copied there",
     "tools/tuning/trial_store.py": "a search's own folder",
     "tools/tuning/process.py": "appends to a trial's log",
     "tools/tuning/search.py": "a search's own cache",

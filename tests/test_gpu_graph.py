@@ -24,7 +24,11 @@ MODELS = {
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 CALLS = ("PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf")
 
-pytestmark = [pytest.mark.parametrize("model", MODELS), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("model", MODELS),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 
 def ordinary_operations(graph):

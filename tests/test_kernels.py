@@ -100,6 +100,7 @@ def test_recurrent_layer_equals_keras_in_outputs_and_gradients(kind, kernel):
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [(FastLSTM, "float32"), (FastGRU, "float32"), (FastGRU, "mixed_bfloat16")])
+@pytest.mark.slow
 def test_tuned_kernel_equals_keras_over_several_tiles_blocks_and_chunks(kind, dtype):
     assert_equals_keras(kind, (4, 19, 5), 150, 2e-5 if dtype == "float32" else 0.03, dtype)
 

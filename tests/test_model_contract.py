@@ -129,6 +129,7 @@ def test_padding_changes_nothing_in_use(run):
         np.testing.assert_allclose(together[row, : frames[row]], alone[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_statistic_loss_or_gradient_in_training(run):
     model = build_model(run.spec, run.weights, DropoutOptions(dropout_rate=0.0))
     trainable = named_weights(model, trainable_only=True)
@@ -148,6 +149,7 @@ def test_padding_changes_no_statistic_loss_or_gradient_in_training(run):
         np.testing.assert_allclose(other, one, atol=1e-3 * np.abs(one).max())
 
 
+@pytest.mark.slow
 def test_the_network_is_a_keras_model_that_saves_loads_and_trains_under_a_plain_tape(run, clips, tmp_path):
     model = api.load_model(run.folder)
     values = model.features(speech(clips))
@@ -248,6 +250,7 @@ def test_export_equals_the_checkpoint(run, cli, clips, tmp_path):
         assert ("clients cannot load this model" in text) == (run.spec.features != Config.of().features)
 
 
+@pytest.mark.slow
 def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, monkeypatch, capsys):
     tflite, card = export_model(run.spec, run.weights, ExportOptions(str(tmp_path), export_savedmodel=False))
     samples, _ = soundfile.read(clips / "0.wav", dtype="float32")  # to the last bit what the card reads

@@ -79,6 +79,7 @@ def export(cli, run, *flags):
     return result
 
 
+@pytest.mark.slow
 def test_an_export_of_another_model_keeps_the_first(cli, here):
     export(cli, "run", "--export_zip")
     export(cli, "run", "--export_zip", "--export_license", "CC0-1.0")

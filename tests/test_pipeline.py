@@ -332,6 +332,7 @@ def test_cache_serves_spectrogram_masks_unless_features_are_mfccs(tmp_path, read
     assert notices().count("cannot serve the 50% of training clips that draw frequency_mask") == (not served)
 
 
+@pytest.mark.slow
 def test_batches_arrive_on_the_device_and_errors_still_name_the_clip(tmp_path):
     script = f"""
 import os, numpy as np, pytest
@@ -353,6 +354,7 @@ with pytest.raises(UserError, match="no such file"):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_augmented_training_resumes_exactly_and_leaves_dev_alone(cli, tmp_path):
     csv = make_csv(tmp_path / "a.csv", 4)
     common = ("train", "--train_files", csv, *TINY, "--speed_factors", "0.9,1.1", "--checkpoint_dir")

@@ -76,6 +76,7 @@ def test_the_whole_network_gives_what_the_cache_gave_in_training(run, corpus):
     assert result.loss == pytest.approx(events(run)[-1]["dev_loss"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_each_clip_is_encoded_once_at_each_speed_and_a_damaged_one_again(run, corpus, cli, tmp_path, monkeypatch):
     cache = shutil.copytree(run.parent / "cache", tmp_path / "cache")
     files = sorted(cache.glob("*/*"))

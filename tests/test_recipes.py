@@ -13,7 +13,7 @@ from deepspeech_tf.errors import UserError
 
 def test_these_are_the_recipes():
     published = {"deepspeech2", "jasper10x5", "jasper5x4", "quartznet15x5"}
-    assert set(recipes.names()) == {"small-corpus", "finetune", "an4", *published}
+    assert set(recipes.names()) == {"pretrained", "small-corpus", "finetune", "an4", *published}
 
 
 @pytest.mark.parametrize("name", recipes.names())

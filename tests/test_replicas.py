@@ -12,8 +12,9 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.training.metrics import GpuTimer
 from helpers import run_script
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_two_replicas_equal_one_device_with_the_combined_batch(cli, tmp_path):
     """Nine clips leave one replica idle in the last update, and five leave one idle in the last dev batch."""
     train, dev = make_csv(tmp_path / "train.csv", 9), make_csv(tmp_path / "dev.csv", 5, start=9)
@@ -40,7 +41,6 @@ def test_two_replicas_equal_one_device_with_the_combined_batch(cli, tmp_path):
     assert len(tested) == len(set(tested)) == 5
 
 
-@pytest.mark.slow
 def test_replicas_with_batch_norm_accumulation_and_loss_scaling_hand_on_to_one_device(cli, tmp_path):
     flags = (
         *("train", "--train_files", make_csv(tmp_path / "train.csv", 9), "--checkpoint_dir", tmp_path / "run"),

@@ -25,6 +25,8 @@ from deepspeech_tf.training import resume
 from deepspeech_tf.training.trainer import Trainer
 from helpers import DATA
 
+pytestmark = pytest.mark.slow
+
 RATE = 16000
 
 
@@ -184,7 +186,6 @@ def test_drafts_are_marked_and_never_pass_for_transcripts(run, corpus):
     assert after.covers(clips_of(drafts)).all() and not before.covers(clips_of(drafts)).any()
 
 
-@pytest.mark.slow
 def test_a_finished_run_is_not_trained_again_and_stays_if_the_drafts_do_not_help(corpus, cli, tmp_path):
     run, idle = tmp_path / "run", ("--learning_rate", 1e-12)
     assert cli(*command(corpus, run, *idle, unlabelled=())).code == 0
@@ -195,7 +196,6 @@ def test_a_finished_run_is_not_trained_again_and_stays_if_the_drafts_do_not_help
     assert [each["kept"] for each in events(run, "self_training")] == [False]
 
 
-@pytest.mark.slow
 def test_the_same_command_resumes_at_every_stage(run, corpus, cli, tmp_path, monkeypatch):
     calls = collections.Counter()
 
@@ -221,7 +221,6 @@ def test_the_same_command_resumes_at_every_stage(run, corpus, cli, tmp_path, mon
     assert [len(events(tmp_path / "run", name)) for name in ("epoch", "self_training", "test")] == [4, 1, 1]
 
 
-@pytest.mark.slow
 def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
     encoded, put = [], EncoderCache.put
     monkeypatch.setattr(EncoderCache, "put", lambda self, name, clip: encoded.append(name) or put(self, name, clip))

@@ -97,6 +97,7 @@ def test_main_job_as_a_real_process(tmp_path, run, clips, dev):
     assert (run / "report.html").is_file()
 
 
+@pytest.mark.slow
 def test_finished_run_trains_more_and_equals_one_long_run_that_times_its_phases(trained, train, run, dev, tmp_path):
     result = train("--epochs", 2, "--test_files", dev, "--max_to_keep", 2)
     assert "has finished, after 2 epochs. Training 2 more" in result.err
@@ -120,6 +121,7 @@ def test_run_that_failed_in_its_test_only_tests_again(train, run, dev, monkeypat
     assert ("already complete" in result.err, "Test on" in result.out, len(events(run))) == (True, True, 1)
 
 
+@pytest.mark.slow
 def test_plateau_goes_back_to_the_best_weights_and_only_a_changed_rate_undoes_it(trained, train, run, dev):
     result = train(
         "--epochs", 1, "--dev_files", dev, "--learning_rate", 3, "--reduce_lr_on_plateau", "--plateau_epochs", 1

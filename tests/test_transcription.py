@@ -474,6 +474,7 @@ def test_a_typed_transcript_is_refused_before_any_model_is_looked_for(samples, c
     assert (tmp_path / "a.txt").read_text() == "typed"
 
 
+@pytest.mark.slow
 def test_the_printed_examples_read_a_stereo_clip_at_48_khz(folder, samples, cli, tmp_path, monkeypatch, capsys):
     train = ("train", "--train_files", folder / "clips.csv", "--checkpoint_dir", tmp_path / "run", "--epochs", 0)
     trained = cli(*train, "--n_hidden", 16, "--feature_type", "logmel", "--n_mels", 16)

@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
 
 # The most accurate first. Their licences, MIT and Apache 2.0, allow any use.
 CANDIDATES = (
-    Candidate("hf://facebook/w2v-bert-2.0", 2.32e9, 4.5e9, 1024, 44e9),
+    Candidate("hf://facebook/w2v-bert-2.0", 2.32e9, 4.7e9, 1024, 44e9),
     Candidate("hf://openai/whisper-small", 0.97e9, 2.0e9, 768, 9e9),
     Candidate("hf://openai/whisper-base", 0.29e9, 1.4e9, 512, 2.2e9),
 )

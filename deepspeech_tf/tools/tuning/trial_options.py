@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from deepspeech_tf.config.cluster import ClusterOptions
+from deepspeech_tf.config.data import SELF_TRAINING_FLAGS
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.inference import DecodingOptions, TestOptions
@@ -24,6 +25,7 @@ _DECODING = set(options_by_name([DecodingOptions]))
 # A trial only trains and validates. --metrics_files often are the test set.
 _AFTER_TRAINING = {
     *options_by_name([TestOptions, ExportOptions]),
+    *SELF_TRAINING_FLAGS,
     "test_files",
     "limit_test",
     "reverse_test",
