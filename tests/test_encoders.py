@@ -76,7 +76,7 @@ def test_encoder_equals_transformers_alone_and_in_a_padded_batch(name):
 @pytest.mark.parametrize("name", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h", "facebook/w2v-bert-2.0"])
 def test_the_real_weights_give_what_transformers_gives(name):
     if "w2v-bert" in name and not hub.cached(f"hf://{name}"):
-        pytest.skip("it is 2.3 GB, so it is tested only where it has been downloaded")
+        pytest.skip("it is 2.3 GB: set HF_HUB_CACHE to a cache that holds it, such as ~/.cache/huggingface/hub")
     try:
         open_pretrained(f"hf://{name}")
     except api.UserError as error:
