@@ -1,6 +1,8 @@
 """Small language models and logits, and plain references to check the fast code against."""
 
+import itertools
 import math
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +101,13 @@ def histories(sentences):
     """Every word of the sentences, with all that comes before it."""
     marked = [("<s>", *sentence.split()) for sentence in sentences]
     return [words[:end] for words in marked for end in range(2, len(words) + 1)]
+
+
+def text_probabilities(probs, alphabet):
+    """Each text's probability, summed over every path through probs [frames, classes]."""
+    frames, classes = probs.shape
+    totals = defaultdict(float)
+    for labels in itertools.product(range(classes), repeat=frames):
+        text = alphabet.decode(label for label, _ in itertools.groupby(labels) if label != alphabet.blank)
+        totals[text] += probs[range(frames), labels].prod()
+    return totals

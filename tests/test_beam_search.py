@@ -1,8 +1,6 @@
-import itertools
 import json
 import math
 import tracemalloc
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -23,6 +21,7 @@ from lm_helpers import (
     model_entries,
     searched,
     spoken,
+    text_probabilities,
 )
 
 
@@ -74,10 +73,7 @@ def test_a_wide_beam_finds_what_trying_every_path_finds(tmp_path, with_scorer):
 
     for seed in range(8):
         probs = np.random.default_rng(seed).dirichlet(np.ones(4), 6)
-        totals = defaultdict(float)
-        for labels in itertools.product(range(4), repeat=6):
-            text = alphabet.decode(label for label, _ in itertools.groupby(labels) if label != alphabet.blank)
-            totals[text] += probs[range(6), labels].prod()
+        totals = text_probabilities(probs, alphabet)
         score, text = max((math.log(total) + language_score(text), text) for text, total in totals.items())
         best = searched(decoder, np.log(probs))
         assert (alphabet.decode(best.labels), best.score) == (text, pytest.approx(score, abs=1e-5))

@@ -1,6 +1,5 @@
 """The CTC loss: each of its kernels against TensorFlow's own in float64."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -8,25 +7,15 @@ import pytest
 
 import cudnn_stand_ins
 from deepspeech_tf.backend import tf
-from deepspeech_tf.ops import ctc, native
+from deepspeech_tf.ops import ctc
 from deepspeech_tf.ops.ctc import ctc_loss
 from deepspeech_tf.tools.doctor.workloads import confident_batch, losses_and_gradient
-
-LOOPS = {"While", "StatelessWhile"}
-PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+from kernel_choices import KERNELS, LOOPS, PYTHON, reported_gpu, using
 
 
-def reported_gpu():
-    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
-    return mock.patch.object(tf.config, "list_logical_devices", lambda kind=None: [gpu])
-
-
-@pytest.fixture(params=["tuned", "plain", "cudnn"])
+@pytest.fixture(params=KERNELS)
 def kernel(request):
-    contexts = {"tuned": [], "plain": [native.plain_ops()], "cudnn": [reported_gpu(), cudnn_stand_ins.standing_in()]}
-    with contextlib.ExitStack() as stack:
-        for context in contexts[request.param]:
-            stack.enter_context(context)
+    with using(request.param):
         yield request.param
 
 

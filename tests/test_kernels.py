@@ -8,12 +8,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 
-import cudnn_stand_ins
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.ops import native
 from deepspeech_tf.ops.cpu import recurrent as recurrent_cpu
@@ -21,23 +19,14 @@ from deepspeech_tf.ops.cpu import simd
 from deepspeech_tf.ops.ctc import ctc_loss
 from deepspeech_tf.ops.dropout import clipped_relu_with_dropout, dropout_factors
 from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
+from kernel_choices import KERNELS, LOOPS, PYTHON, reported_gpu, using
 
 STOCK = {FastLSTM: keras.layers.LSTM, FastGRU: keras.layers.GRU}
-LOOPS = {"While", "StatelessWhile"}
-PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
-def reported_gpu():
-    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
-    return mock.patch.object(tf.config, "list_logical_devices", lambda kind=None: [gpu])
-
-
-@pytest.fixture(params=["tuned", "plain", "cudnn"])
+@pytest.fixture(params=KERNELS)
 def kernel(request):
-    contexts = {"tuned": [], "plain": [native.plain_ops()], "cudnn": [reported_gpu(), cudnn_stand_ins.standing_in()]}
-    with contextlib.ExitStack() as stack:
-        for context in contexts[request.param]:
-            stack.enter_context(context)
+    with using(request.param):
         yield request.param
 
 

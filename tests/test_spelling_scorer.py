@@ -1,9 +1,7 @@
 """Scorers that can spell, hot words, and the scorer that `train` keeps."""
 
-import itertools
 import math
 import shutil
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -29,6 +27,7 @@ from lm_helpers import (
     random_sentences,
     searched,
     spoken,
+    text_probabilities,
     write_alphabet,
 )
 
@@ -79,10 +78,7 @@ def test_a_wide_beam_finds_what_trying_every_path_finds(tmp_path):
 
     for seed in range(6):
         probs = np.random.default_rng(seed).dirichlet(np.ones(4), 5)
-        totals = defaultdict(float)
-        for labels in itertools.product(range(4), repeat=5):
-            text = alphabet.decode(label for label, _ in itertools.groupby(labels) if label != alphabet.blank)
-            totals[text] += probs[range(5), labels].prod()
+        totals = text_probabilities(probs, alphabet)
         score, text = max((math.log(total) + language_score(text), text) for text, total in totals.items())
         best = searched(decoder, np.log(probs))
         assert (alphabet.decode(best.labels), best.score) == (text, pytest.approx(score, abs=1e-3))
