@@ -39,6 +39,21 @@ def test_every_kind_of_file_is_read_whole(kind):
     assert found / (piece @ piece) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("kind", ["wav", "flac"])
+@given(position=st.integers(21, 60) | st.integers(0, 20_000), damage=st.binary(max_size=3))
+def test_a_clip_and_a_stream_agree_even_on_a_damaged_file(kind, position, damage):
+    """A clip may be read by libsndfile, and a stream is always read by FFmpeg. A FLAC's rate is spared."""
+    content = encoded(warble(1), kind)
+    content = content[:position] + damage + content[position + len(damage) :]
+    try:
+        streamed = np.concatenate(list(stream_audio(content, RATE)))
+    except AudioError:
+        with pytest.raises(AudioError):
+            samples_of(content)
+    else:
+        assert np.array_equal(samples_of(content), streamed)
+
+
 def test_amr_is_read():
     frame = b"\x3c" + bytes(range(31))  # 20 ms at 12.2 kbit/s
     clip = read_audio(b"#!AMR\n" + 50 * frame, RATE)

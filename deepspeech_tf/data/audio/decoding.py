@@ -1,12 +1,16 @@
-"""One recording -> blocks of mono samples at its own rate, through PyAV."""
+"""One recording -> blocks of mono samples at its own rate, through PyAV or, for the plainest clips, libsndfile."""
 
+import hashlib
+import io
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
+import soundfile
 
 from deepspeech_tf.data.audio import containers
 from deepspeech_tf.data.audio.containers import Incomplete, Unusable
@@ -34,12 +38,41 @@ _OPTIONS = {
 _PCM_FILES = ("wav", "w64", "aiff", "au", "caf", "nistsphere", "ircam")
 # Other formats have no length in their header, and FFmpeg gives a guess.
 _WITH_EXACT_DURATION = ("flac", "ogg", "wv", *_PCM_FILES)
+_FLAC_OR_MONO_WAV = re.compile(rb"(?s)fLaC.{22}(?P<md5>.{16})|RIFF....WAVEfmt ....\x01\0\x01\0.{8}\x02\0")
 
 
 class Block(NamedTuple):
     samples: np.ndarray  # float32 [samples], mono
     rate: int
     channels: int  # before mixing
+
+
+def read_plain_clip(file: BinaryIO, longest_s: float) -> Block | None:
+    """An intact WAV or FLAC of 16-bit mono, as corpora hold. None for any other file: `Recording` reads or explains it.
+
+    FFmpeg gives the same samples, but takes longer to open such a clip than libsndfile takes to read it.
+    """
+    size, header = file.seek(0, os.SEEK_END), _FLAC_OR_MONO_WAV.match(containers.read_at(file, 0, 42))
+    if not header or size > 2 * _MOST_VALUES_IN_A_BLOCK:
+        return None
+    content = io.BytesIO(containers.read_at(file, 0, size))
+    if containers.find_parts(content) != [containers.Part(0, size)]:
+        return None
+    content.seek(0)
+    try:
+        with soundfile.SoundFile(content) as sound:
+            rate, length = sound.samplerate, sound.frames
+            if (sound.channels, sound.subtype) != (1, "PCM_16") or not _MIN_RATE <= rate <= _MAX_RATE:
+                return None
+            if not 0 < length <= min(longest_s * rate, _MOST_VALUES_IN_A_BLOCK):
+                return None
+            values = sound.read(dtype="int16")
+    except soundfile.SoundFileError:
+        return None
+    # libsndfile stops where the header says, and an encoder that wrote to a pipe could only guess the length.
+    if len(values) < length or (header["md5"] and header["md5"] != hashlib.md5(values, usedforsecurity=False).digest()):
+        return None
+    return Block(values * (TRAINING_SCALE / 32768), rate, 1)
 
 
 class _Window:

@@ -105,7 +105,8 @@ def read_audio(source: Source, rate: int, name: str | None = None) -> Clip:
     name = name or _name_of(source)
     with stalls.reading(name), _opened(source, name) as file:
         missing_s: list[float] = []
-        blocks = _within_limit(_whole(file, name, missing_s, MAX_CLIP_S), name)
+        plain = decoding.read_plain_clip(file, MAX_CLIP_S)
+        blocks = [plain] if plain else _within_limit(_whole(file, name, missing_s, MAX_CLIP_S), name)
     return _clip(blocks, rate, sum(missing_s))
 
 
