@@ -7,7 +7,7 @@ the clips get no line. For every five lines, one that was never spoken is put in
 both its times lie within 0.5 s of those of its speech, which are found in the clean clip by their loudness.
 
 With `--logits FILE.npz` (logits_0..., texts, paths), stored logits take the place of RUN, and only the alignment is run
-and timed. The clips are then drawn again and again until the recording has its length.
+and timed. If the clips do not fill `--minutes`, they are drawn again and again.
 """
 
 import argparse
@@ -53,6 +53,10 @@ def read_clip(path: str, text: str, logits: np.ndarray | None = None) -> Clip:
     is_loud[:5] = is_loud[-5:] = False  # the click of a recorder's button
     loud = np.flatnonzero(np.convolve(is_loud, np.ones(5), "valid") == 5)
     return Clip(text, samples, (loud[0] / 50, (loud[-1] + 5) / 50), logits)
+
+
+def drawn(clips: Sequence[Clip], minutes: float, random: np.random.Generator) -> list[Clip]:
+    return [clips[index] for _ in range(int(minutes) + 1) for index in random.permutation(len(clips))]
 
 
 def lay_out(clips: Sequence[Clip], minutes: float, random: np.random.Generator) -> list[tuple[float, Clip]]:
@@ -107,7 +111,8 @@ def by_command(
     for start_s, clip in laid:
         audio[round(start_s * RATE) :][: len(clip.samples)] = clip.samples
     level = np.median([clip.samples.std() for _, clip in laid])
-    audio += random.normal(0, level / 10 ** (NOISE_DB / 20), len(audio))
+    for second in np.split(audio, range(RATE, len(audio), RATE)):
+        second += random.normal(0, level / 10 ** (NOISE_DB / 20), len(second))
     folder.mkdir(parents=True, exist_ok=True)
     soundfile.write(folder / "talk.wav", audio.clip(-1, 1), RATE)
     (folder / "talk.txt").write_text("\n".join(texts), encoding="utf-8")
@@ -143,9 +148,11 @@ def main() -> None:
         stored = np.load(options.logits)
         pairs = enumerate(zip(stored["paths"].tolist(), stored["texts"].tolist(), strict=True))
         clips = [read_clip(path, text, stored[f"logits_{index}"]) for index, (path, text) in pairs]
-        clips = [clips[index] for _ in range(int(options.minutes) + 1) for index in random.permutation(len(clips))]
+        clips = drawn(clips, options.minutes, random)
     else:
         clips = [read_clip(row.path, row.transcript) for row in read_csv(str(options.corpus / f"{options.split}.csv"))]
+        if sum(len(clip.samples) for clip in clips) < options.minutes * 60 * RATE:
+            clips = drawn(clips, options.minutes, random)
     laid = lay_out(clips, options.minutes, random)
     lines = rough_text(laid, [row.transcript for row in read_csv(str(options.corpus / "train.csv"))], random)
     texts = [text for text, _ in lines]

@@ -95,7 +95,7 @@ def group_into_words(characters: Sequence[Word], alphabet: Alphabet) -> tuple[Wo
     """
     words: list[list[Word]] = [[]]
     for match in _GRAPHEME.finditer("".join(character.text for character in characters)):
-        grapheme = _merged(characters[match.start() : match.end()])
+        grapheme = characters[match.start()] if len(match[0]) == 1 else _merged(characters[match.start() : match.end()])
         if grapheme.text.isspace():
             words.append([])
         elif words[-1] and _starts_word(grapheme, words[-1], alphabet):

@@ -42,8 +42,8 @@ def band_power(samples: np.ndarray, rate: int) -> np.ndarray:
     if len(samples) < 2 * hop:
         return np.zeros((0, len(edges) - 1))
     windows = sliding_window_view(samples, 2 * hop)[::hop] * (np.hanning(2 * hop) / hop).astype(np.float32)
-    power = np.square(np.abs(fft.rfft(windows)[:, : edges[-1]]))
-    return np.add.reduceat(power, edges[:-1], axis=1).astype(np.float64)
+    parts = fft.rfft(windows).view(windows.dtype)[:, : 2 * edges[-1]]  # the real and the imaginary one of each bin
+    return np.add.reduceat(np.square(parts), 2 * edges[:-1], axis=1).astype(np.float64)
 
 
 def speech_runs(power: np.ndarray) -> list[Span]:
