@@ -13,9 +13,10 @@ from deepspeech_tf import files, preflight, self_training
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.inference.loading import transcriber_for
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
 from deepspeech_tf.inference.transcript import Transcript, Utterance, Word
-from deepspeech_tf.inference.transcription import Transcriber, transcriber_for
+from deepspeech_tf.inference.transcription import Transcriber
 
 __all__ = [
     "ClipResult",

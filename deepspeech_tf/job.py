@@ -31,9 +31,9 @@ from deepspeech_tf.errors import UserError
 from deepspeech_tf.export.plan import check_export, check_source_survives
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.inference import confidence
-from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.scoring import Evaluation
-from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
+from deepspeech_tf.inference.transcription import Transcriber
+from deepspeech_tf.inference.with_keras import KerasEvaluator, KerasRunner
 from deepspeech_tf.models.build import build_model
 from deepspeech_tf.tools.report.page import write_own_report
 from deepspeech_tf.training import data_history, resume, run_log
@@ -75,7 +75,7 @@ def _check_export(config: Config, spec: ModelSpec) -> None:
 
 def evaluator_for(
     config: Config, listings: Sequence[Listing], devices: Runtime, spec: ModelSpec, weights: Mapping[str, np.ndarray]
-) -> tuple[Evaluator, Corpus]:
+) -> tuple[KerasEvaluator, Corpus]:
     pipeline = Pipeline(spec, config.data)
     if config.devices.memory_limit_gb and not devices.on_gpu:
         log.warning("On a CPU, --memory_limit_gb limits only training.")
@@ -85,7 +85,7 @@ def evaluator_for(
         corpus = leaks.leave_out(corpus, leaks.find(corpus, trained_on))
     with devices.strategy.scope():
         model = build_model(spec, weights, precision=precision)
-    return Evaluator(model, devices.strategy, pipeline), corpus
+    return KerasEvaluator(model, devices.strategy, pipeline), corpus
 
 
 def _use_checkpoint(config: Config, listings: Sequence[Listing], devices: Runtime, show: Show) -> list[Evaluation]:
@@ -112,7 +112,7 @@ def _export_and_infer(
     if config.export.export_dir:
         export_model(spec, weights, config.export, scorer_to_pack(config, spec, weights))
     if config.testing.one_shot_infer:
-        model = Transcriber(spec, weights, decoder, devices.strategy, precision=transcribing_precision(spec, devices))
+        model = Transcriber(KerasRunner(spec, weights, devices), decoder)
         show(model.transcribe(config.testing.one_shot_infer).text)
 
 

@@ -15,7 +15,6 @@ import yaml
 
 from corpora import make_csv
 from deepspeech_tf import api, console
-from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.load import Config
@@ -27,6 +26,7 @@ from deepspeech_tf.export import usage
 from deepspeech_tf.inference import logits, scoring, transcript
 from deepspeech_tf.inference.transcript import Transcript, Word
 from deepspeech_tf.inference.transcription import Transcriber
+from deepspeech_tf.inference.with_keras import KerasRunner
 from deepspeech_tf.models.build import build_model, named_weights
 from helpers import DATA, ORIGINAL, needs_shared, run_script
 
@@ -389,8 +389,7 @@ def whole_clip_model(alphabet=ENGLISH, trained_hz=None, **options):
     spec = dataclasses.replace(spec, trained_on=dataclasses.replace(spec.trained_on, bandwidth_hz=trained_hz))
     weights = {name: weight.numpy() for name, weight in named_weights(build_model(spec)).items()}
     weights["output/bias"][:] = 0  # the blank would win every frame
-    strategy = tf.distribute.OneDeviceStrategy("/CPU:0")
-    return Transcriber(spec, weights, GreedyDecoder(alphabet), strategy, **options)
+    return Transcriber(KerasRunner(spec, weights), GreedyDecoder(alphabet), **options)
 
 
 def speech(seconds):
@@ -499,9 +498,7 @@ def test_outputs_that_are_not_numbers_give_an_error_and_not_an_empty_line(folder
     spec, weights = load_for_use(Config.of(checkpoint_dir=folder / "run"))
     weights = {**weights, "layer_6/bias": weights["layer_6/bias"] * np.nan}
     with pytest.raises(api.UserError, match="not numbers"):
-        Transcriber(spec, weights, GreedyDecoder(spec.alphabet), tf.distribute.OneDeviceStrategy("/CPU:0")).transcribe(
-            samples[0].path
-        )
+        Transcriber(KerasRunner(spec, weights), GreedyDecoder(spec.alphabet)).transcribe(samples[0].path)
 
 
 def test_a_zip_gets_no_damaged_scorer_and_build_scorer_replaces_no_bare_kenlm_model(folder, cli, tmp_path):

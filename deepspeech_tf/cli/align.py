@@ -23,19 +23,15 @@ _ALIGNMENT = files.Kind("alignment")
 
 
 def _listen(config: "Config", recording: str) -> tuple["Heard", "Alphabet"]:
-    from deepspeech_tf.checkpoints.sources import load_for_use
     from deepspeech_tf.decoding.greedy import GreedyDecoder
-    from deepspeech_tf.devices import runtime
-    from deepspeech_tf.devices.memory import out_of_memory_explained
     from deepspeech_tf.inference.align_search import hear
-    from deepspeech_tf.inference.transcription import Transcriber, transcribing_precision
+    from deepspeech_tf.inference.loading import runner_for
+    from deepspeech_tf.inference.transcription import Transcriber
 
-    devices = runtime.start(config.devices, one_device=True)
-    spec, weights = load_for_use(config)
-    precision = transcribing_precision(spec, devices)
-    with out_of_memory_explained():
-        model = Transcriber(spec, weights, GreedyDecoder(spec.alphabet), devices.strategy, precision=precision)
-    return hear(model.logits(recording), spec.alphabet, model.frame_s), spec.alphabet
+    runner = runner_for(config)
+    alphabet = runner.spec.alphabet
+    model = Transcriber(runner, GreedyDecoder(alphabet))
+    return hear(model.logits(recording), alphabet, model.frame_s), alphabet
 
 
 def _align(invocation: Invocation) -> None:

@@ -87,7 +87,7 @@ def _transcribe(invocation: Invocation) -> None:
     pending = [name for name in inputs if not targets or _may_write(targets[name])]
     if not pending:
         raise UserError("Nothing was transcribed; see above.")
-    from deepspeech_tf.inference.transcription import transcriber_for  # late, as it loads TensorFlow
+    from deepspeech_tf.inference.loading import transcriber_for
 
     transcriber = transcriber_for(invocation.config(), options.split_at_pauses)
     if options.output_format not in ("text", "srt", "vtt"):

@@ -1,30 +1,22 @@
 """A model and a set of clips -> loss, WER and CER."""
 
 import dataclasses
-import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from deepspeech_tf import console
-from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.config.inference import TestOptions
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data import batching
 from deepspeech_tf.data.audio.bandwidth import narrow_band_notice
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.leaks import TrainingData
-from deepspeech_tf.data.pipeline import Batch, Pipeline, batch_spec
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
-from deepspeech_tf.devices.memory import out_of_memory_explained
-from deepspeech_tf.devices.runtime import on_replicas
 from deepspeech_tf.inference import scoring
 from deepspeech_tf.inference.details import detail
 from deepspeech_tf.inference.scoring import ClipResult, Evaluation
-from deepspeech_tf.ops.ctc import ctc_loss
 
 _WHY_THE_SCORER_WRITES_NOTHING = (
     "Greedy decoding does give letters, so the likely cause is the scorer: its words do not match them, or its weights "
@@ -48,38 +40,12 @@ def pooled(name: str, results: Sequence[ClipResult], decoder: Decoder) -> Evalua
     return Evaluation(name, scoring.ranked(results, by_cer))
 
 
-class Evaluator:
-    def __init__(self, model: keras.Model, strategy: Any, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._replicas = len(strategy.extended.worker_devices)
+class BaseEvaluator(ABC):
+    """Decodes and scores the logits that a subclass computes."""
 
-        def forward(batch: Batch) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            logits, lengths = model((batch.features, batch.lengths))
-            return (
-                logits,
-                lengths,
-                ctc_loss(tf.transpose(logits, [1, 0, 2]), lengths, batch.labels, batch.label_lengths),
-            )
-
-        self._forward = tf.function(
-            lambda batches: on_replicas(strategy, forward, batches),
-            input_signature=[[batch_spec(pipeline.feature_size)] * self._replicas],
-            autograph=False,
-        )
-
+    @abstractmethod
     def logits(self, clips: ClipSet, batch_size: int) -> Iterator[tuple[int, np.ndarray, float]]:
-        """Each clip once: its index, its logits [frames, classes] and its loss. Each replica takes whole batches."""
-        plan = batching.in_order(len(clips), batch_size)
-        batches = console.progress(self._pipeline.batches(clips, plan), f"Scoring {clips.name}", len(plan), "batches")
-        planned = zip(plan, batches, strict=True)
-        while group := list(itertools.islice(planned, self._replicas)):
-            fillers = [group[0][1]] * (self._replicas - len(group))
-            with out_of_memory_explained(clips, group[-1][0]):
-                results = self._forward([*(batch for _, batch in group), *fillers])
-                arrays = [[tensor.numpy() for tensor in result] for result in results[: len(group)]]
-            for (indices, _), (logits, lengths, losses) in zip(group, arrays, strict=True):
-                for column, index in enumerate(indices):
-                    yield int(index), logits[column, : lengths[column]], float(losses[column])
+        """Each clip once: its index, its logits [frames, classes] and its loss."""
 
     def evaluate(
         self,
@@ -163,3 +129,9 @@ class Evaluator:
             seen_by_scorer=decoder.seen_sentences(transcripts),
             warnings=warnings,
         )
+
+
+def __getattr__(name: str) -> type:
+    if name != "Evaluator":
+        raise AttributeError(name)
+    return __import__("deepspeech_tf.inference.with_keras", fromlist=["_"]).KerasEvaluator

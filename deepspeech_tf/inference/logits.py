@@ -1,15 +1,13 @@
 """Pieces of audio -> logits: in batches, or frame by frame for the partial text of a stream."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.data.audio.pauses import Piece
-from deepspeech_tf.data.batching import padded_frames
-from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.errors import UserError
 
 _BATCH_S = 24  # enough for an encoder's products to run at full speed
@@ -23,54 +21,36 @@ class PieceLogits(NamedTuple):
     logits: np.ndarray  # [frames, classes], before softmax, with the blank last
 
 
-def can_stream(spec: ModelSpec) -> bool:
-    """Normalised features depend on the clip's end, so they cannot be streamed."""
-    return spec.family.context_frames is not None and spec.features.feature_normalization == "none"
+class Runner(ABC):
+    """Samples in, logits out. `with_keras` has one for checkpoints, and `with_onnx` one for exports."""
 
+    spec: ModelSpec
+    can_stream = False
 
-class Runner:
-    """A network, traced once, on one device."""
+    @abstractmethod
+    def batch_logits(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Clips of similar lengths, each float32 [samples] at the model's rate -> each one's [frames, classes]."""
 
-    def __init__(self, network: keras.Model, spec: ModelSpec, device: str) -> None:
-        self.spec, self._device, self._rate = spec, device, spec.features.audio_sample_rate
-        batch = [tf.TensorSpec([None, None, spec.extractor.size]), tf.TensorSpec([None], tf.int32)]
-        self._whole = tf.function(lambda *inputs: network(inputs, training=False), batch, autograph=False)
-        if can_stream(spec):
-            state = [tf.TensorSpec(each.shape) for each in spec.family.initial_state()]
-            chunk = [tf.TensorSpec([None, spec.extractor.size]), state]
-            self._step = tf.function(lambda *inputs: spec.family.stream(network, *inputs), chunk, autograph=False)
+    def step(self, frames: np.ndarray, state: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        """As `Family.stream`, if it `can_stream`."""
+        raise NotImplementedError
+
+    @property
+    def network(self) -> Any:
+        """The Keras model."""
+        raise UserError("An export holds no Keras network. Load the run that it was exported from.")
 
     def logits(self, pieces: Iterable[Piece], reach: Callable[[int], None] = lambda _: None) -> Iterator[PieceLogits]:
         """In the order of `pieces`, a few minutes at a time. `reach` is told the progress, in samples."""
-        for gathered in _gathered(pieces, _SORTED_S * self._rate):
+        rate = self.spec.features.audio_sample_rate
+        for gathered in _gathered(pieces, _SORTED_S * rate):
             results: dict[int, np.ndarray] = {}
-            for batch in _batches(gathered, _BATCH_S * self._rate):
-                results |= zip((piece.start for piece in batch), self._batch_logits(batch), strict=True)
+            for batch in _batches(gathered, _BATCH_S * rate):
+                logits = self.batch_logits([piece.samples for piece in batch])
+                results |= zip((piece.start for piece in batch), logits, strict=True)
                 reach(gathered[len(results) - 1].end)
             for piece in gathered:
-                yield PieceLogits(piece.start / self._rate, piece.end / self._rate, results[piece.start])
-
-    def step(self, frames: np.ndarray, state: list[Any]) -> tuple[np.ndarray, list[Any]]:
-        """As `Family.stream`."""
-        return self._run(self._step, frames, state)
-
-    def _batch_logits(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
-        features = [self.spec.extractor(piece.samples) for piece in pieces]
-        lengths = np.array([len(each) for each in features], np.int32)
-        padded = padded_frames(lengths.max())
-        batch = np.stack([np.pad(each, [(0, padded - len(each)), (0, 0)]) for each in features])
-        logits, frames = self._run(self._whole, batch, lengths)
-        return [row[:count] for row, count in zip(logits, frames.numpy(), strict=True)]
-
-    def _run(self, traced: Callable[..., Any], *inputs: Any) -> tuple[np.ndarray, Any]:
-        with tf.device(self._device), out_of_memory_explained(advice="while transcribing. Try --device cpu"):
-            logits, other = traced(*inputs)
-        if not np.isfinite(logits := logits.numpy()).all():
-            raise UserError(
-                "The model's outputs are not numbers. Use --precision float32, or else an earlier checkpoint, "
-                "from before its weights diverged."
-            )
-        return logits, other
+                yield PieceLogits(piece.start / rate, piece.end / rate, results[piece.start])
 
 
 class GrowingPiece:

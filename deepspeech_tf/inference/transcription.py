@@ -1,13 +1,12 @@
 """Audio -> text, a piece at a time, so that any length fits in memory."""
 
-import dataclasses
 import functools
 import io
 import itertools
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,95 +14,41 @@ import numpy as np
 import soxr
 
 from deepspeech_tf import console
-from deepspeech_tf.backend import tf
-from deepspeech_tf.checkpoints import runlog
-from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
-from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.audio.bandwidth import BandwidthMeter, narrow_band_notice
 from deepspeech_tf.data.audio.pauses import SHORT_PAUSE_S, ClipShape, Piece, Splitter, speech_pieces
-from deepspeech_tf.data.manifests.index import SampleIndex
-from deepspeech_tf.data.manifests.read import iterate_manifest
-from deepspeech_tf.data.manifests.shape import shape_of
 from deepspeech_tf.decoding.base import Decoder, Search
-from deepspeech_tf.decoding.run import decoder_for_run
-from deepspeech_tf.devices import runtime
-from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inference import confidence
-from deepspeech_tf.inference.logits import GrowingPiece, PieceLogits, Runner, can_stream
+from deepspeech_tf.inference.confidence import Confidence
+from deepspeech_tf.inference.logits import GrowingPiece, PieceLogits, Runner
 from deepspeech_tf.inference.transcript import Transcript, Utterance, group_into_words, joined, timed_characters
-from deepspeech_tf.models.build import build_model
 
 Audio = str | Path | BinaryIO | np.ndarray
 
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
-_PUBLISHED_SHAPE = ClipShape(pause_s=1.5, lead_s=0.3, tail_s=0.3)  # as LibriSpeech's clips measure
-
-
-def transcriber_for(config: Config, split_at_pauses: bool = False) -> "Transcriber":
-    """Choose the device, and load the model and the decoder that the options name."""
-    devices = runtime.start(config.devices, one_device=True)
-    spec, weights = load_for_use(config)
-    if not len(spec.trained_on.clip_shape):
-        shape = _recalled_shape(config.load_dir) or (_PUBLISHED_SHAPE if spec.base else ClipShape())
-        spec = dataclasses.replace(spec, trained_on=dataclasses.replace(spec.trained_on, clip_shape=np.array(shape)))
-    decoder = decoder_for_run(config, spec, weights)
-    log.info("Transcribing with %s.", decoder.description)
-    rater = confidence.load([config.save_dir, config.load_dir], spec, weights, decoder)
-    precision = transcribing_precision(spec, devices)
-    with out_of_memory_explained():
-        return Transcriber(spec, weights, decoder, devices.strategy, split_at_pauses, precision, rater)
-
-
-def _recalled_shape(folder: Path) -> ClipShape | None:
-    """For a checkpoint that does not describe its training clips: from the files that its run names, if they exist."""
-    try:
-        options = runlog.read_run(folder).config
-        samples = SampleIndex(sample for path in options["train_files"] for sample in iterate_manifest(path))
-    except (UserError, LookupError, TypeError):
-        return None
-    return shape_of(samples, bool(options.get("trim_silence")))
-
-
-def transcribing_precision(spec: ModelSpec, devices: runtime.Runtime) -> str:
-    """A streamed state would be rounded after each chunk, so that the text would depend on the chunks."""
-    if not can_stream(spec):
-        return devices.precision_for(spec.family)
-    options = devices.options
-    typed_mixed = options.automatic_mixed_precision and not console.is_recipe_flag("automatic_mixed_precision")
-    if typed_mixed or options.precision not in ("", "float32"):
-        flag = "--precision" if options.precision else "--automatic_mixed_precision"
-        log.warning("%s has no effect on transcribing with this model, which streams in float32.", flag)
-    return "float32"
 
 
 class Transcriber:
-    """A loaded model. `deepspeech_tf.api.load_model` makes one. It uses the first device of `strategy`."""
+    """A loaded model. `deepspeech_tf.api.load_model` makes one."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        weights: Mapping[str, np.ndarray],
-        decoder: Decoder,
-        strategy: Any,
-        split_at_pauses: bool = False,
-        precision: str = "float32",
-        rater: confidence.Confidence | None = None,
+        self, runner: Runner, decoder: Decoder, split_at_pauses: bool = False, rater: Confidence | None = None
     ) -> None:
-        device = next(iter(strategy.extended.worker_devices), "/CPU:0")
-        with tf.device(device):
-            self.network = build_model(spec, weights, precision=precision)
-        self.spec, self.decoder, self.rater = spec, decoder, rater or confidence.Confidence(decoder)
-        self.runner = Runner(self.network, spec, device)
-        self.sample_rate, self.can_stream = spec.features.audio_sample_rate, can_stream(spec)
+        spec = runner.spec
+        self.runner, self.spec, self.decoder, self.rater = runner, spec, decoder, rater or Confidence(decoder)
+        self.sample_rate, self.can_stream = spec.features.audio_sample_rate, runner.can_stream
         self.frame_s = spec.extractor.hop_samples * spec.family.output_stride / self.sample_rate
         self.shape = ClipShape.of(spec.trained_on.clip_shape)
         if split_at_pauses:
             self.shape = self.shape._replace(pause_s=min(self.shape.pause_s, SHORT_PAUSE_S))
         self._warn_once = functools.cache(log.warning)
+
+    @property
+    def network(self) -> Any:
+        """The `keras.Model`, which an export lacks."""
+        return self.runner.network
 
     def features(self, samples: np.ndarray) -> np.ndarray:
         """samples [samples], at `sample_rate` -> float32 [frames, size], as `network` takes them."""
