@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from deepspeech_tf.console import log, native_noise_hidden
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.installation import not_installed
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
 # TensorFlow turns oneDNN on by itself only for some CPUs, though wide networks need it on all.
@@ -41,6 +42,8 @@ try:
         import keras
         import tensorflow as tf
 except ImportError as error:
+    if isinstance(error, ModuleNotFoundError) and error.name in ("keras", "tensorflow"):
+        raise UserError(not_installed(error)) from None
     raise UserError(
         f"TensorFlow cannot be imported: {error}\n"
         "Install it with `pip install -r requirements.txt`, or let `deepspeech-tf doctor` find the cause."

@@ -17,6 +17,7 @@ from corpora import make_csv
 from deepspeech_tf import api, console
 from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.data.manifests.csv import read_csv
@@ -26,7 +27,7 @@ from deepspeech_tf.export import usage
 from deepspeech_tf.inference import logits, scoring, transcript
 from deepspeech_tf.inference.transcript import Transcript, Word
 from deepspeech_tf.inference.transcription import Transcriber
-from deepspeech_tf.inference.with_keras import KerasRunner
+from deepspeech_tf.inference.with_keras import KerasRunner, one_device
 from deepspeech_tf.models.build import build_model, named_weights
 from helpers import DATA, ORIGINAL, needs_shared, run_script
 
@@ -381,7 +382,7 @@ def test_no_space_is_put_at_a_pause_if_the_alphabet_has_none(split_at_pauses):
     assert all(word.end_s < 1.2 or word.start_s > 2.4 for word in result.words)
 
 
-def whole_clip_model(alphabet=ENGLISH, trained_hz=None, **options):
+def whole_clip_model(alphabet=ENGLISH, trained_hz=None, precision="float32", **options):
     """Untrained, so that it writes letters wherever there is sound."""
     console.configure(log_level=1)
     config = Config.of(model="jasper", blocks=1, sub_blocks=1, channels=8, kernel_size=3, n_mels=16, stride=3)
@@ -389,7 +390,8 @@ def whole_clip_model(alphabet=ENGLISH, trained_hz=None, **options):
     spec = dataclasses.replace(spec, trained_on=dataclasses.replace(spec.trained_on, bandwidth_hz=trained_hz))
     weights = {name: weight.numpy() for name, weight in named_weights(build_model(spec)).items()}
     weights["output/bias"][:] = 0  # the blank would win every frame
-    return Transcriber(KerasRunner(spec, weights), GreedyDecoder(alphabet), **options)
+    devices = one_device(DeviceOptions(device="cpu", precision=precision))
+    return Transcriber(KerasRunner(spec, weights, devices), GreedyDecoder(alphabet), **options)
 
 
 def speech(seconds):

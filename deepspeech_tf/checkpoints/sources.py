@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from deepspeech_tf import files
-from deepspeech_tf.checkpoints import archive
+from deepspeech_tf.checkpoints import archive, exported
 from deepspeech_tf.checkpoints.original import foreign
 from deepspeech_tf.checkpoints.pretrained import hub
 from deepspeech_tf.checkpoints.pretrained.source import holds_pretrained, open_pretrained
@@ -29,8 +29,11 @@ _DEEPSPEECH_SETTINGS = {"model": "deepspeech1", "feature_type": "mfcc", "feature
 
 
 def holds_model(path: Path) -> bool:
-    is_ours = bool(CheckpointStore(path).paths()) or archive.is_checkpoint(path)
-    return is_ours or holds_pretrained(path) or foreign.holds_foreign(path)
+    return _is_ours(path) or holds_pretrained(path) or foreign.holds_foreign(path)
+
+
+def _is_ours(path: Path) -> bool:
+    return bool(CheckpointStore(path).paths()) or archive.is_checkpoint(path)
 
 
 def open_model(path: Path, which: str, language: str = "") -> StoredModel:
@@ -41,6 +44,11 @@ def open_model(path: Path, which: str, language: str = "") -> StoredModel:
         return archive.read_checkpoint(path).model
     if holds_pretrained(path) and not foreign.holds_foreign(path):
         return open_pretrained(path, language)
+    if exported.holds_export(path) and not foreign.holds_foreign(path):
+        raise UserError(
+            f"{path} is an export, which only `transcribe`, `evaluate` and `align` can use. Name the run that it was "
+            "exported from."
+        )
     if (path.exists() or foreign.holds_foreign(path)) and (model := foreign.open_foreign(path, which)):
         return model
     below = sorted(each for each in path.iterdir() if CheckpointStore(each).paths()) if path.is_dir() else []
@@ -139,12 +147,22 @@ def source_paths(config: Config) -> list[str]:
     return [str(source), os.path.relpath(source, config.save_dir.resolve()) if same_drive else str(source)]
 
 
+def _names_two_folders(config: Config) -> bool:
+    options = config.checkpoints
+    return config.loads_elsewhere and bool(options.save_checkpoint_dir or options.checkpoint_dir)
+
+
+def _is_done_transfer(config: Config) -> bool:
+    saved = CheckpointStore(config.save_dir)
+    has_result = _names_two_folders(config) and bool(saved.paths())
+    return has_result and bool(set(saved.last_progress()["source"]) & set(source_paths(config)))
+
+
 def _model_folder(config: Config) -> Path:
     """The load folder, unless the flags are those of a transfer that has been done: then, its result."""
-    options, saved = config.checkpoints, CheckpointStore(config.save_dir)
-    if not config.loads_elsewhere or not (options.save_checkpoint_dir or options.checkpoint_dir):
+    if not _names_two_folders(config):
         return config.load_dir
-    if saved.paths() and set(saved.last_progress()["source"]) & set(source_paths(config)):
+    if _is_done_transfer(config):
         log.info("Using %s, which was fine-tuned from %s.", config.save_dir, config.load_dir)
         return config.save_dir
     log.warning("Using %s, since %s holds no model that was fine-tuned from it.", config.load_dir, config.save_dir)
@@ -164,6 +182,32 @@ def load_for_use(config: Config) -> tuple[ModelSpec, Mapping[str, np.ndarray]]:
     log.info("Loaded %s.", model.description)
     announce_licence(model.base)
     return spec, model.weights
+
+
+def export_for_use(config: Config) -> exported.Export | None:
+    """The export that the options name. None if they name a model for `load_for_use`, as a run's folder always does."""
+    path = config.load_dir
+    if _is_ours(path) or _is_done_transfer(config):
+        return None
+    if not exported.holds_export(path):
+        if not holds_model(path):
+            _refuse_part_of_export(path)
+            open_model(path, "auto")  # says what is wrong, before TensorFlow is asked for
+        return None
+    export = exported.read_export(_model_folder(config))
+    model = StoredModel(export.description, {}, export.spec.settings, export.spec.alphabet)
+    spec_of(model, config, same_alphabet(model, path, config))  # typed flags must agree with it
+    log.info("Loaded %s.", export.description)
+    announce_licence(export.spec.base)
+    return export
+
+
+def _refuse_part_of_export(path: Path) -> None:
+    if (path.suffix == ".onnx" and path.is_file()) or (path / exported.MODEL_FILE).is_file():
+        raise UserError(
+            f"{path} is not a whole export: that is a folder with {exported.MODEL_FILE} and a sound "
+            f"{exported.DESCRIPTION_FILE}, under those names. Copy all of the folder that `export` wrote."
+        )
 
 
 def announce_licence(base: Base | None) -> None:

@@ -1,10 +1,10 @@
-"""`evaluate`: WER, CER and loss of a checkpoint, or a comparison of two."""
+"""`evaluate`: WER, CER and loss of a model, or a comparison of two."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deepspeech_tf.cli.run import Command, Invocation
-from deepspeech_tf.cli.train import run_job
+from deepspeech_tf.cli.run import Command, Invocation, show_result
 from deepspeech_tf.config.checkpoints import CheckpointOptions
 from deepspeech_tf.config.compare import CompareOptions
 from deepspeech_tf.config.data import SELF_TRAINING_FLAGS, DataOptions, TextOptions
@@ -17,6 +17,7 @@ from deepspeech_tf.errors import UserError
 
 if TYPE_CHECKING:
     from deepspeech_tf.inference.comparison import Results
+    from deepspeech_tf.inference.scoring import Evaluation
 
 _MODEL_FLAGS = ("load_checkpoint_dir", "checkpoint_dir", "save_checkpoint_dir")
 
@@ -25,9 +26,22 @@ def _evaluate(invocation: Invocation) -> None:
     if invocation.section(CompareOptions).compare:
         _compare(invocation)
     elif invocation.given.get("test_files"):
-        run_job(invocation)
+        _test(invocation, show_result)
     else:
         raise UserError("Name the clips to test on with --test_files, and the model with --checkpoint_dir.")
+
+
+def _test(invocation: Invocation, show: Callable[[str], None]) -> list["Evaluation"]:
+    from deepspeech_tf import preflight
+    from deepspeech_tf.checkpoints.sources import export_for_use
+    from deepspeech_tf.inference.loading import evaluate_export
+
+    config, listings = preflight.check(invocation.config())
+    if export := export_for_use(config):
+        return evaluate_export(export, config, listings, show)
+    from deepspeech_tf import job
+
+    return job.run(config, listings, show)
 
 
 def _compare(invocation: Invocation) -> None:
@@ -67,19 +81,16 @@ def _check_runs(runs: list[str], given: dict[str, Any]) -> None:
 
 
 def _tested(run: str, given: dict[str, Any]) -> "Results":
-    from deepspeech_tf import preflight
     from deepspeech_tf.inference.comparison import Results
 
     others = {flag: value for flag, value in given.items() if flag not in _MODEL_FLAGS}
-    config, listings = preflight.check(Invocation({"report_count": 0, **others, "checkpoint_dir": run}, []).config())
-    from deepspeech_tf import job
-
-    return Results(run, job.run(config, listings, lambda report: print(f"{run}:\n{report}\n", flush=True)))
+    invocation = Invocation({"report_count": 0, **others, "checkpoint_dir": run}, [])
+    return Results(run, _test(invocation, lambda report: print(f"{run}:\n{report}\n", flush=True)))
 
 
 COMMAND = Command(
     "evaluate",
-    "WER, CER and loss of a checkpoint on --test_files, with intervals; or whether two differ.",
+    "WER, CER and loss of a checkpoint or an export on --test_files, with intervals; or whether two differ.",
     [
         CheckpointOptions, DataOptions, TestOptions, CompareOptions, DecodingOptions,
         TextOptions, DeviceOptions, FeatureOptions, ModelOptions,

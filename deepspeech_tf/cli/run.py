@@ -15,6 +15,7 @@ from deepspeech_tf.config.option import build_section, input_paths, options_by_n
 from deepspeech_tf.config.yaml_file import with_yaml
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import Interrupted, UserError, explain_os_error
+from deepspeech_tf.installation import not_installed
 
 if TYPE_CHECKING:
     from deepspeech_tf.config.load import Config
@@ -27,6 +28,13 @@ def _config_class() -> type["Config"]:
     from deepspeech_tf.config.load import Config
 
     return Config
+
+
+def show_result(result: str) -> None:
+    try:
+        print(result, flush=True)
+    except BrokenPipeError:  # whoever read the results has gone, but there may be files still to write
+        console.discard(sys.stdout)
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,9 @@ class Command:
             return code
         except UserError as error:
             log.error("%s", error)
+            return 2
+        except ModuleNotFoundError as error:
+            log.error("%s", not_installed(error))
             return 2
         except BrokenPipeError:
             console.discard(sys.stdout)

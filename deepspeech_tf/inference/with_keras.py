@@ -9,17 +9,23 @@ import numpy as np
 from deepspeech_tf import console
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
+from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.data import batching
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.pipeline import Batch, Pipeline, batch_spec
 from deepspeech_tf.devices.memory import out_of_memory_explained
-from deepspeech_tf.devices.runtime import Runtime, on_replicas
+from deepspeech_tf.devices.runtime import Runtime, on_replicas, start
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.evaluation import BaseEvaluator
 from deepspeech_tf.inference.logits import Runner
 from deepspeech_tf.models.build import build_model
 from deepspeech_tf.ops.ctc import ctc_loss
+
+
+def one_device(options: DeviceOptions) -> Runtime:
+    """Call it before the weights are read: reading DeepSpeech's files may start TensorFlow, which fixes its devices."""
+    return start(options, one_device=True)
 
 
 def _can_stream(spec: ModelSpec) -> bool:
