@@ -46,17 +46,17 @@ def transcriber_for(config: Config, split_at_pauses: bool = False) -> Transcribe
     runner: Runner
     if export := sources.export_for_use(config):
         export = dataclasses.replace(export, spec=_with_clip_shape(export.spec, export.folder))
-        decoder, model = _export_decoder(export, config.decoding), export.fingerprint
+        decoder, rater = _export_decoder(export, config.decoding), None
         runner = OnnxRunner(export, config.devices)
     else:
         from deepspeech_tf.inference import with_keras
 
         devices = with_keras.one_device(config.devices)
         spec, weights = sources.load_for_use(config)
-        decoder, model = decoder_for_run(config, spec, weights), fingerprint(spec, weights)
+        decoder = decoder_for_run(config, spec, weights)
+        rater = confidence.load([config.save_dir, config.load_dir], spec, weights, decoder)
         runner = with_keras.KerasRunner(_with_clip_shape(spec, config.load_dir), weights, devices)
     log.info("Transcribing with %s.", decoder.description)
-    rater = confidence.load([config.save_dir, config.load_dir], model, decoder)
     return Transcriber(runner, decoder, split_at_pauses, rater)
 
 
