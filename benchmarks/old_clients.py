@@ -103,7 +103,9 @@ def compare(arguments: argparse.Namespace, folder: Path) -> bool:
     print(f"| deepspeech-tf | checkpoint | | | {character_error(truth, own):.1%} |")
     differences = []
     for kind in ("int8", "float"):
-        options = ExportOptions(str(folder / kind), export_savedmodel=False, export_quantize=kind == "int8")
+        options = ExportOptions(
+            str(folder / kind), export_onnx=False, export_savedmodel=False, export_quantize=kind == "int8"
+        )
         model = str(export_model(spec, weights, options)[0])
         for module, package in CLIENTS.items():
             python = getattr(arguments, f"{module}_python")

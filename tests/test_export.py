@@ -51,8 +51,8 @@ def variables_of(spec, seed=0):
 
 
 def export(folder, spec=PLAIN, seed=0, scorer_path="", **options):
-    """The .tflite and the card, unless the SavedModel is asked for."""
-    options = ExportOptions(str(folder), **{"export_savedmodel": False, **options})
+    """The .tflite and the card, unless more is asked for."""
+    options = ExportOptions(str(folder), **{"export_onnx": False, "export_savedmodel": False, **options})
     return export_model(spec, from_original(variables_of(spec, seed)), options, scorer_path)
 
 
@@ -209,7 +209,7 @@ def test_a_wrong_tflite_is_caught_and_the_earlier_export_stays(tmp_path, monkeyp
 def test_a_wrong_whole_clip_tflite_is_caught_and_a_right_one_is_no_source(tmp_path, monkeypatch, int8):
     spec = ModelSpec(ModelOptions(n_hidden=16), FeatureOptions(8000, 10, 20, "spectrogram", 64, "band"), BYTES)
     weights = {name: weight.numpy() for name, weight in named_weights(build_model(spec)).items()}
-    options = ExportOptions(str(tmp_path), export_savedmodel=False, export_quantize=int8)
+    options = ExportOptions(str(tmp_path), export_onnx=False, export_savedmodel=False, export_quantize=int8)
     export_model(spec, weights, options)
     with pytest.raises(UserError, match="Name the checkpoint folder that it came from"):
         open_foreign(tmp_path, "auto")
@@ -269,7 +269,7 @@ def test_zip_holds_the_model_the_card_and_the_scorer_and_nothing_else(tmp_path, 
         ({"export_file_name": "../model"}, {}, "--export_file_name"),
         ({"export_model_name": "a/b"}, {}, "--export_model_name"),
         ({"export_author_id": "x" * 300}, {}, "too long"),
-        ({"export_tflite": False, "export_savedmodel": False}, {}, "nothing to export"),
+        ({"export_onnx": False, "export_tflite": False, "export_savedmodel": False}, {}, "nothing to export"),
         ({"export_tflite": False, "export_zip": True}, {}, "--export_zip"),
         ({"export_quantize": False}, {"model": ModelOptions(n_hidden=8192)}, "format ends at 2"),
         ({}, {"model": ModelOptions("jasper", blocks=1, channels=8192)}, "ends at 2. Use a lower --channels"),
@@ -290,7 +290,7 @@ def test_an_export_that_cannot_work_is_refused_beforehand(tmp_path, monkeypatch,
 def test_a_disk_too_full_for_the_export_is_noticed_beforehand(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=200_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(UserError, match="takes 236 MB"):
+    with pytest.raises(UserError, match="takes 283 MB"):
         check_export(ExportOptions(str(tmp_path)), ModelSpec(ModelOptions(), FeatureOptions(), ENGLISH))
 
 
@@ -338,7 +338,7 @@ def test_saved_model_loads_without_this_package_or_a_warning(tmp_path):
 def test_float_tflite_of_deepspeechs_checkpoint_gives_its_transcripts(tmp_path, golden):
     model = open_foreign(ORIGINAL / f"checkpoint_{golden}", "auto")
     spec = ModelSpec(ModelOptions(**model.settings), FeatureOptions(), ENGLISH)
-    options = ExportOptions(str(tmp_path), export_savedmodel=False, export_quantize=False)
+    options = ExportOptions(str(tmp_path), export_onnx=False, export_savedmodel=False, export_quantize=False)
     path = export_model(spec, model.weights, options)[0]
     for clip in json.loads((ORIGINAL / "golden" / f"{golden}.json").read_text())["clips"].values():
         _, probabilities = verify.run_tflite(path, reading.read_audio(ORIGINAL / clip["wav"], 16000).samples, spec)

@@ -10,7 +10,6 @@ from deepspeech_tf.backend import tf
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.data.alphabet import Alphabet
 
-TOKENS_FILE = "tokens.txt"
 RATE = 16000  # that it resamples every clip to
 FRAME_STEP_MS = 20  # that its timestamps assume
 

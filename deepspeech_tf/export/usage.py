@@ -36,7 +36,7 @@ def old_clients_notice(spec: ModelSpec) -> str:
     return (
         f"DeepSpeech's and Coqui's clients cannot load this model ({spec.family.describe()}, on "
         f"{spec.extractor.describe()}). They load only --model deepspeech1 on plain MFCCs. "
-        "This one's export takes a whole clip at a time, in TensorFlow or LiteRT."
+        "This one's export takes a whole clip at a time."
     )
 
 

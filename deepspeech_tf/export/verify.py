@@ -23,7 +23,7 @@ INT8_WARNING = 0.15
 _MFCC_TOLERANCE = 0.05
 _PROBE_FRAMES = 64
 _LOG_FLOOR = -60.0  # well above the point at which a float32 softmax gives 0
-_WITHOUT_TFLITE = "Pass --export_tflite false for the SavedModel alone."
+_WITHOUT_TFLITE = "Pass --export_tflite false for the other formats alone."
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,18 @@ def _log_probabilities(logits: np.ndarray) -> np.ndarray:
     return np.maximum(logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True), _LOG_FLOOR)
 
 
-def _compare(kind: str, logits: np.ndarray, probe: Probe, tolerance: float, fix: str) -> float:
-    if logits.shape != probe.logits.shape:
-        raise _mismatch(kind, f"its outputs are {list(logits.shape)}, not {list(probe.logits.shape)}", fix)
-    expected = _log_probabilities(probe.logits)
+def difference(logits: np.ndarray, expected_logits: np.ndarray) -> float:
+    """The deviation of the log-probabilities from those expected, as a share of their spread."""
+    expected = _log_probabilities(expected_logits)
     spread = np.sqrt(expected.var(axis=1).mean())
     error = np.sqrt((_log_probabilities(logits) - expected).var(axis=1).mean())
-    share = float(error / max(spread, 0.01))  # an untrained network may have next to no spread
+    return float(error / max(spread, 0.01))  # an untrained network may have next to no spread
+
+
+def compare(kind: str, logits: np.ndarray, probe: Probe, tolerance: float, fix: str) -> float:
+    if logits.shape != probe.logits.shape:
+        raise _mismatch(kind, f"its outputs are {list(logits.shape)}, not {list(probe.logits.shape)}", fix)
+    share = difference(logits, probe.logits)
     if not share <= tolerance:
         raise _mismatch(kind, f"its outputs differ from the checkpoint's by {share:.1%}", fix)
     return share
@@ -127,8 +132,8 @@ def check_clip_tflite(path: Path, probe: Probe, *, int8: bool) -> float:
 
 def _compare_tflite(logits: np.ndarray, probe: Probe, int8: bool) -> float:
     if int8:
-        return _compare("int8 .tflite", logits, probe, INT8_TOLERANCE, "Export with --export_quantize false.")
-    return _compare(".tflite", logits, probe, FLOAT_TOLERANCE, _WITHOUT_TFLITE)
+        return compare("int8 .tflite", logits, probe, INT8_TOLERANCE, "Export with --export_quantize false.")
+    return compare(".tflite", logits, probe, FLOAT_TOLERANCE, _WITHOUT_TFLITE)
 
 
 def operations_in(folder: Path) -> set[str]:
@@ -140,10 +145,10 @@ def operations_in(folder: Path) -> set[str]:
 
 
 def check_saved_model(folder: Path, probe: Probe) -> float:
-    without = "Pass --export_savedmodel false for the .tflite alone."
+    without = "Pass --export_savedmodel false for the other formats alone."
     if gpu_only := sorted(name for name in operations_in(folder) if name.startswith("Cudnn")):
         raise _mismatch("SavedModel", f"it holds {', '.join(gpu_only)}, which needs a GPU", without)
     if any("PyFunc" in name for name in operations_in(folder)):
         raise _mismatch("SavedModel", "it calls Python code, which no other process has", without)
     result = tf.saved_model.load(str(folder)).signatures["serving_default"](samples=tf.constant(probe.samples))
-    return _compare("SavedModel", result["logits"].numpy(), probe, FLOAT_TOLERANCE, without)
+    return compare("SavedModel", result["logits"].numpy(), probe, FLOAT_TOLERANCE, without)

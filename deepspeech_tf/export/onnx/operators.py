@@ -21,9 +21,9 @@ _SAME_NAME = "Abs Ceil Cos Elu Equal Erf Exp Floor Greater Less Log Neg Pow Reci
 _SAME_NAME += " Sin Softmax LogSoftmax Softplus Softsign Sqrt Sub Tanh Tile Range"
 _RENAMED = {
     **{name: name for name in _SAME_NAME.split()},
-    **{"AddV2": "Add", "Add": "Add", "BiasAdd": "Add", "AddN": "Sum", "RealDiv": "Div", "Maximum": "Max"},
-    **{"Minimum": "Min", "GreaterEqual": "GreaterOrEqual", "LessEqual": "LessOrEqual", "BroadcastTo": "Expand"},
-    **{"LogicalAnd": "And", "LogicalOr": "Or", "LogicalNot": "Not", "ClipByValue": "Clip", "Size": "Size"},
+    "AddV2": "Add", "Add": "Add", "BiasAdd": "Add", "AddN": "Sum", "RealDiv": "Div", "Maximum": "Max",
+    "Minimum": "Min", "GreaterEqual": "GreaterOrEqual", "LessEqual": "LessOrEqual", "BroadcastTo": "Expand",
+    "LogicalAnd": "And", "LogicalOr": "Or", "LogicalNot": "Not", "ClipByValue": "Clip", "Size": "Size",
 }
 _REDUCTIONS = {"Sum": "ReduceSum", "Mean": "ReduceMean", "Max": "ReduceMax", "Min": "ReduceMin", "Prod": "ReduceProd"}
 _REDUCTIONS |= {"All": "ReduceMin", "Any": "ReduceMax"}
@@ -269,7 +269,9 @@ def _reverse(graph: Graph, op: tf.Operation, x: Any, axes: Any) -> Any:
 
 @rule("Slice")
 def _slice(graph: Graph, op: tf.Operation, x: Any, begin: Any, size: Any) -> Any:
-    return graph.add("Slice", x, begin, graph.add("Where", graph.add("Less", size, 0), _END, graph.add("Add", begin, size)))
+    return graph.add(
+        "Slice", x, begin, graph.add("Where", graph.add("Less", size, 0), _END, graph.add("Add", begin, size))
+    )
 
 
 @rule("StridedSlice")
@@ -283,7 +285,9 @@ def _index(graph: Graph, op: tf.Operation, x: Any, begin: Any, end: Any, strides
         return graph.add("Gather", vector, place) if isinstance(vector, str) else vector[place]
 
     strides = _known(strides)
-    from_start, to_end, is_ellipsis, is_new, is_index = map(marked, ("begin", "end", "ellipsis", "new_axis", "shrink_axis"))
+    from_start, to_end, is_ellipsis, is_new, is_index = map(
+        marked, ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    )
     rank, named_axes = op.inputs[0].shape.rank, len(strides) - sum(is_ellipsis) - sum(is_new)
     axis = rank if any(is_ellipsis) else named_axes
     for place, stride in reversed(list(enumerate(strides))):
