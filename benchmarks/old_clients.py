@@ -32,6 +32,7 @@ from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.export.write import export_model
 from deepspeech_tf.inference.transcription import Transcriber
+from deepspeech_tf.inference.with_keras import KerasRunner
 
 BEAM_WIDTH = ExportOptions().export_beam_width
 CLIENTS = {"stt": "stt", "deepspeech": "deepspeech-tflite"}  # module -> package
@@ -95,7 +96,7 @@ def compare(arguments: argparse.Namespace, folder: Path) -> bool:
     clips = [str(folder / f"{number}.wav") for number in range(len(samples))]
     for sample, clip in zip(samples, clips, strict=True):
         soundfile.write(clip, np.rint(sample.read(rate).samples.clip(-1, 1) * 32767).astype(np.int16), rate)
-    transcriber = Transcriber(spec, weights, build_decoder(config.decoding, spec.alphabet), devices.strategy)
+    transcriber = Transcriber(KerasRunner(spec, weights, devices), build_decoder(config.decoding, spec.alphabet))
     own = [transcriber.transcribe(clip).text for clip in clips]
     truth = [sample.transcript for sample in samples]
 

@@ -23,13 +23,13 @@ from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.decoding.run import FILE as SCORER_FILE
-from deepspeech_tf.decoding.run import decoder_for_run, decoder_with, fingerprint, scorer_to_pack
+from deepspeech_tf.decoding.run import decoder_for_run, decoder_with, fingerprint
 from deepspeech_tf.decoding.tuning import Clips
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export.plan import check_export, check_source_survives
-from deepspeech_tf.export.write import export_model
+from deepspeech_tf.export.write import export_run
 from deepspeech_tf.inference import confidence
 from deepspeech_tf.inference.scoring import Evaluation
 from deepspeech_tf.inference.transcription import Transcriber
@@ -110,7 +110,7 @@ def _export_and_infer(
     show: Show,
 ) -> None:
     if config.export.export_dir:
-        export_model(spec, weights, config.export, scorer_to_pack(config, spec, weights))
+        export_run(config, spec, weights)
     if config.testing.one_shot_infer:
         model = Transcriber(KerasRunner(spec, weights, devices), decoder)
         show(model.transcribe(config.testing.one_shot_infer).text)
