@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.ops import stages
 from deepspeech_tf.ops.convolution import Filter, convolve_2d
-from deepspeech_tf.ops.dropout import clipped_relu_with_dropout
+from deepspeech_tf.ops.cpu import rows
+from deepspeech_tf.ops.dropout import clipped_relu_with_dropout, stock_dropout
 from deepspeech_tf.ops.normalization import Activation, Moments, normalize
 from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
 
@@ -34,6 +36,65 @@ def zero_padded(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     """x [batch, frames, size], with zeros past each clip's length."""
     mask = tf.sequence_mask(lengths, tf.shape(x)[1])
     return tf.where(tf.expand_dims(mask, 2), x, tf.zeros([], x.dtype))
+
+
+def activate(x: tf.Tensor, activation: str, bias: Any = None) -> tf.Tensor:
+    """One of `rows.ACTIVATIONS`, after any bias."""
+    if stages.usable(x):
+        return stages.run([rows.activation(x, activation, bias)], x)[0]
+    return keras.activations.get(activation)(x if bias is None else x + bias)
+
+
+@serializable
+class Activate(keras.layers.Activation):
+    """Keras's, in one pass over the values on a CPU."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return activate(inputs, self.activation.__name__)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return self.activation(inputs)
+
+
+@serializable
+class Dense(keras.layers.Dense):
+    """Keras's, with its bias and activation in one pass on a CPU. With "glu", the result is half as wide."""
+
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        name = self.activation.__name__
+        if not stages.usable(inputs) or name not in (*rows.ACTIVATIONS, "linear"):
+            return super().call(inputs)
+        y = tf.matmul(tf.reshape(inputs, [-1, inputs.shape[-1]]), self.kernel)
+        if name != "linear":
+            y = activate(y, name, self.bias)
+        elif self.bias is not None:
+            y = tf.nn.bias_add(y, self.bias)
+        return tf.reshape(y, [*tf.unstack(tf.shape(inputs)[:-1]), y.shape[-1]])
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return *input_shape[:-1], rows.activated_width(self.units, self.activation.__name__)
+
+
+@serializable
+class LayerNorm(keras.layers.LayerNormalization):
+    """Keras's over the last axis, as one kernel on a CPU."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if not stages.usable(inputs):
+            return super().call(inputs)
+        gamma = tf.ones(inputs.shape[-1:]) if self.gamma is None else self.gamma
+        beta = tf.zeros(inputs.shape[-1:]) if self.beta is None else self.beta
+        return tf.cast(stages.run([rows.layer_norm(inputs, gamma, beta, self.epsilon)], inputs)[0], self.compute_dtype)
+
+
+@serializable
+class Dropout(keras.layers.Dropout):
+    """Keras's, with its random numbers drawn sooner on a CPU."""
+
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if not (training and 0 < self.rate < 1 and self.noise_shape is None):
+            return super().call(inputs, training)
+        return stock_dropout(inputs, self.rate, self.seed_generator.next())
 
 
 @serializable

@@ -3,7 +3,7 @@
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.models.layers import Shape, ZeroPadded, serializable, zero_padded
+from deepspeech_tf.models.layers import Dense, LayerNorm, Shape, ZeroPadded, serializable, zero_padded
 from deepspeech_tf.ops import native
 from deepspeech_tf.ops.convolution import Filter
 
@@ -130,13 +130,15 @@ class GroupedConv(keras.layers.Layer):
         x, kernel = zero_padded(x, lengths), tf.convert_to_tensor(self.kernel)
         # `Filter` centres a kernel of odd length, so the input is shifted to suit, and the result cut to size.
         kernel = tf.pad(kernel, [[0, 1 - self.size % 2], [0, 0], [0, 0]])
-        frames, x = tf.shape(x)[1], tf.pad(x, [[0, 0], [self.before - self.size // 2, 0], [0, 0]])
+        frames, shift = tf.shape(x)[1], self.before - self.size // 2
+        x = tf.pad(x, [[0, 0], [shift, 0], [0, 0]]) if shift else x
         if kernel.shape[1] == 1:
             y = Filter(tf.squeeze(kernel, 1))(x)
         else:
             parts = zip(tf.split(x, self.groups, axis=2), tf.split(kernel, self.groups, axis=2), strict=True)
             y = tf.concat([Filter(part_of_kernel)(part) for part, part_of_kernel in parts], axis=2)
-        return y[:, :frames] if self.bias is None else y[:, :frames] + self.bias
+        y = y[:, :frames] if shift else y
+        return y if self.bias is None else tf.nn.bias_add(y, self.bias)
 
     def compute_output_shape(self, x_shape: Shape) -> Shape:
         return x_shape
@@ -178,7 +180,7 @@ class Parts:
         return f"{self.stage}.{part}"
 
     def dense(self, part: str, x: Any, units: int, activation: str | None = None, use_bias: bool = True) -> Any:
-        return keras.layers.Dense(units, activation, use_bias, "zeros", name=self.name(part))(x)
+        return Dense(units, activation, use_bias, "zeros", name=self.name(part))(x)
 
     def conv(self, part: str, x: Any, channels: int, size: int, stride: int, use_bias: bool = True) -> Any:
         """Without padding."""
@@ -191,7 +193,7 @@ class Parts:
         return self.conv(part, x, channels, size, stride)
 
     def norm(self, part: str, x: Any) -> Any:
-        return keras.layers.LayerNormalization(epsilon=self.epsilon, name=self.name(part))(x)
+        return LayerNorm(epsilon=self.epsilon, name=self.name(part))(x)
 
     def attention(
         self,

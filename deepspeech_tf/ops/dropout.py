@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from deepspeech_tf.backend import tf
-from deepspeech_tf.ops import native
+from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.ops import native, stages
 from deepspeech_tf.ops.cpu import simd
 from deepspeech_tf.ops.cpu.simd import LANES, if_less, load, store
 
@@ -63,6 +63,24 @@ def dropout_levels(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
 def dropout_factors(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
     """Shaped like `x`: 0 with probability `rate`, else 1 / (1 - rate)."""
     return tf.cast(dropout_levels(tf.shape(x), seed) >= threshold(rate), x.dtype) * scale(rate)
+
+
+def stock_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
+    """Drops the very values that Keras's dropout does, so a run that began with that resumes exactly."""
+    if not stages.usable(x):
+        return keras.random.dropout(x, rate, seed=seed)
+    number, steps = x.dtype.as_numpy_dtype, 2**23 if x.dtype == tf.float32 else 2**7  # of a draw between 0 and 1
+    lowest, factor_bits = (
+        math.ceil(float(number(rate)) * steps),
+        np.array(1 / (1 - rate), number).view(f"u{x.dtype.size}"),
+    )
+
+    def factors(shape: np.ndarray, key: np.ndarray, counter: np.ndarray) -> list[np.ndarray]:
+        draws = drawn_levels([*shape, 2], key, counter).view(np.uint32)[..., 0]
+        return [np.multiply(draws & (steps - 1) >= lowest, factor_bits, out=native.empty(shape, factor_bits.dtype))]
+
+    key_and_counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=tf.cast(seed % (2**31 - 2), tf.int32))
+    return x * native.call(factors, [tf.shape(x), *key_and_counter], [tf.TensorSpec.from_tensor(x)])[0]
 
 
 @simd.compiled

@@ -94,7 +94,7 @@ def parallel(kernel: Callable[..., None], *arguments: Any, most_threads: int) ->
 
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """An array that TensorFlow takes over as it is."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -31,6 +31,7 @@ TILE_ROWS = 8 if LANES == 16 else 6  # and the rows whose sums then fit in regis
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _FLOATS, _WORDS, _HALVES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), _I32, _I16))
+_HALVINGS = [LANES >> n for n in range(1, LANES.bit_length())]
 _VERSION = f"{zlib.crc32(Path(__file__).read_bytes()):x}"
 
 
@@ -139,6 +140,37 @@ def minimum(builder: Any, a: Any, b: Any) -> Any:
 
 
 @_primitive
+def counting(builder: Any, first: Any) -> Any:
+    """first, first + 1, and so on."""
+    return builder.fadd(first, _FLOATS([float(lane) for lane in range(LANES)]))
+
+
+@_primitive
+def total(builder: Any, x: Any) -> Any:
+    """The sum of the lanes, in every lane."""
+    for distance in _HALVINGS:
+        x = builder.fadd(x, _exchanged(builder, x, distance))
+    return x
+
+
+@_primitive
+def largest(builder: Any, x: Any) -> Any:
+    """The largest of the lanes, in every lane."""
+    for distance in _HALVINGS:
+        x = maximum(builder, x, _exchanged(builder, x, distance))
+    return x
+
+
+def _exchanged(builder: Any, x: Any, distance: int) -> Any:
+    return builder.shuffle_vector(x, x, _WORDS([lane ^ distance for lane in range(LANES)]))
+
+
+@_primitive
+def square_root(builder: Any, x: Any) -> Any:
+    return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, x)
+
+
+@_primitive
 def nearest(builder: Any, x: Any) -> Any:
     return _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS, x)
 
@@ -179,6 +211,15 @@ def exp2_less_one(x: Any) -> Any:
     """2**x - 1 for x within 0.5 of zero, by Taylor's series."""
     x = x * 0.6931471805599453
     return x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040))))))
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """For x up to 88. From -88 down it is 0."""
+    x = maximum(x * 1.4426950408889634, -127.0)
+    whole = nearest(x)
+    power = power_of_two(whole)
+    return power * exp2_less_one(x - whole) + power
 
 
 @inlined
@@ -287,11 +328,11 @@ def multiply_tile(
         def vectors_of(at: Any, row: Any) -> list[Any]:
             return [builder.gep(at, [builder.add(builder.add(row, row), _I64(half))]) for half in (0, 1)]
 
-        def multiply_add(total: Any, weights: Any, factor: Any) -> Any:
+        def multiply_add(so_far: Any, weights: Any, factor: Any) -> Any:
             if left.dtype == types.float32:
-                return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, weights, factor, total)
+                return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, weights, factor, so_far)
             pairs = (builder.bitcast(each, ir.VectorType(_BrainFloat(), 32)) for each in (weights, factor))
-            return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+            return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, so_far, *pairs)
 
         def tile(height: int) -> None:
             numbers = [builder.add(row, _I64(n)) for n in range(height)]
@@ -308,10 +349,10 @@ def multiply_tile(
                 for n, factors_at in enumerate(factors):
                     word_at = builder.gep(factors_at, [builder.mul(loop.index, word_step)])
                     factor = _repeated(builder, builder.load(word_at, align=2))
-                    for total, each in zip(totals[2 * n : 2 * n + 2], weights, strict=True):
-                        builder.store(multiply_add(builder.load(total), each, factor), total)
-            for total, at in zip(totals, homes, strict=True):
-                builder.store(builder.load(total), at, align=4)
+                    for so_far, each in zip(totals[2 * n : 2 * n + 2], weights, strict=True):
+                        builder.store(multiply_add(builder.load(so_far), each, factor), so_far)
+            for so_far, at in zip(totals, homes, strict=True):
+                builder.store(builder.load(so_far), at, align=4)
 
         for height in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", rows, _I64(height))):
