@@ -94,6 +94,26 @@ exits 0 mounted export --export_dir exported
 wrote exported output_graph.tflite
 wrote exported saved_model.pb
 
+step "The pretrained recipe runs with no network, from a read-only model folder or Hugging Face cache"
+cache=$scratch/huggingface/hub/models--tiny--whisper
+mkdir -p "$cache/refs" "$cache/snapshots"
+revision=$(printf '1%.0s' {1..40})
+printf %s "$revision" >"$cache/refs/main"
+cp -r tests/encoders/whisper "$cache/snapshots/$revision"
+cp -r tests/encoders/w2v-bert "$scratch/encoder"
+chmod -R a+rX "$scratch/huggingface" "$scratch/encoder"
+offline() {
+    unshare --net buildah run "${no_gpu[@]}" --user 4321:4321 --volume "$work:/workspace" \
+        --volume "$scratch/encoder:/encoder:ro" --volume "$scratch/huggingface:/home/app/.cache/huggingface:ro" \
+        "$container" -- "${entry[@]}" "$@"
+}
+recipe=(train --device cpu --config pretrained --train_files "$data/en/test.csv" --dev_files "$data/en/dev.csv" --epochs 1)
+exits 0 offline "${recipe[@]}" --load_checkpoint_dir /encoder --checkpoint_dir from-folder
+wrote .deepspeech-tf/cache/deepspeech-tf encoded
+exits 0 offline "${recipe[@]}" --load_checkpoint_dir hf://tiny/whisper --checkpoint_dir from-cache --export_dir phone
+exits 0 offline transcribe --checkpoint_dir phone "$data/en/audio/test-000.opus"
+said onnxruntime
+
 step "The SIGTERM of docker stop reaches the trainer"
 exits 143 as_user bash -c '
     "$@" &

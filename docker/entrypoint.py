@@ -45,6 +45,8 @@ def keep_files(workspace: Path) -> None:
                 "  As it is, checkpoints are lost with the container, unless --checkpoint_dir is in a mounted folder."
             )
         return
+    if (models := Path.home() / ".cache" / "huggingface").is_dir():  # mounted there, as for any other image
+        os.environ.setdefault("HF_HOME", str(models))
     for variable, folder in FOLDERS.items():
         os.environ[variable] = os.environ.get(variable) or str(workspace / KEPT / folder)
 

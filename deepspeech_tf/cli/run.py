@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from deepspeech_tf import __version__, console, files
-from deepspeech_tf.cli import flags
+from deepspeech_tf.cli import caches, flags
 from deepspeech_tf.config import reference
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.option import build_section, input_paths, options_by_name
@@ -100,7 +100,9 @@ class Command:
                 print(f"deepspeech-tf {__version__}")
                 return 0
             with contextlib.redirect_stdout(console.EscapedStream(sys.stdout)):
-                code = self.action(self.parse(words)) or 0
+                invocation = self.parse(words)
+                caches.move_if_unwritable()
+                code = self.action(invocation) or 0
             sys.stdout.flush()
             return code
         except UserError as error:

@@ -1,18 +1,8 @@
 """`train`: train, then test, then export."""
 
-import sys
-
-from deepspeech_tf import console
-from deepspeech_tf.cli.run import Command, Invocation
+from deepspeech_tf.cli.run import Command, Invocation, show_result
 from deepspeech_tf.config.general import GeneralOptions
 from deepspeech_tf.config.load import Config
-
-
-def _show(result: str) -> None:
-    try:
-        print(result, flush=True)
-    except BrokenPipeError:  # whoever read the results has gone, but the record and the export are still to come
-        console.discard(sys.stdout)
 
 
 def run_job(invocation: Invocation) -> int:
@@ -22,9 +12,9 @@ def run_job(invocation: Invocation) -> int:
     config = invocation.config()
     self_training.check_options(config)
     if launch.is_for_several(config):
-        return launch.run(config, _show)
+        return launch.run(config, show_result)
     config, listings = preflight.check(config)
-    self_training.run(config, listings, _show)
+    self_training.run(config, listings, show_result)
     return 0
 
 

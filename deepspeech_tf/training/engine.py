@@ -25,8 +25,8 @@ from deepspeech_tf.data.pipeline import Draws, Pipeline
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices import runtime
 from deepspeech_tf.devices.runtime import Runtime
-from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.scoring import Evaluation
+from deepspeech_tf.inference.with_keras import KerasEvaluator
 from deepspeech_tf.training import batches
 from deepspeech_tf.training.batch_size import Search, fit_to_memory
 from deepspeech_tf.training.batches import FILLER, BatchConfig, Update
@@ -102,7 +102,7 @@ class Engine:
 
     def _attach(self, setup: Setup, process_name: str = "") -> None:
         self.setup = setup
-        self.evaluator = Evaluator(setup.step.network, self.runtime.strategy, setup.pipeline)
+        self.evaluator = KerasEvaluator(setup.step.network, self.runtime.strategy, setup.pipeline)
         self._recorder = ReplicaRecorder(self.runtime, process_name)
         self._phase_timer = PhaseTimer(setup.step.phase_graphs())
         self._unread: list[tuple[np.ndarray, StepResult]] = []
@@ -118,7 +118,7 @@ class Engine:
         setup.step = setup.step.unfrozen(setup.network)
         if isinstance(setup.pipeline, EncodedPipeline):
             setup.pipeline = Pipeline(setup.spec, setup.config.data, setup.config.augmentation)
-            self.evaluator = Evaluator(setup.network, self.runtime.strategy, setup.pipeline)
+            self.evaluator = KerasEvaluator(setup.network, self.runtime.strategy, setup.pipeline)
         self._phase_timer = PhaseTimer(self.setup.step.phase_graphs())
         self.setup.batches = dataclasses.replace(self.setup.batches, splits=1)
 
