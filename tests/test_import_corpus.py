@@ -146,6 +146,8 @@ FORMS = {
     "TALK.textgrid": lambda: grid(form="short_textgrid").rstrip(),
     "talk.fr.srt": lambda: SRT,
     "talk.wav.vtt": lambda: VTT,
+    "talk.vtt": lambda: VTT.replace("\n", " \n"),
+    "talk_labels.txt": lambda: "".join(f"{s:f}\t{e:f}\t{w}\n\\\t90.0\t400.0\n".replace(".", ",") for s, e, w in SPOKEN),
     "all.csv": lambda: "wav_filename;transcript;start;end\n" + "".join(f"talk.wav;{w};{s};{e}\n" for s, e, w in SPOKEN),
     "manifest.json": lambda: "".join(
         json.dumps({"audio_filepath": "/mnt/gone/talk.wav", "offset": s, "duration": e - s, "text": w}) + "\n"
@@ -283,6 +285,41 @@ def test_a_damaged_subtitle_spoils_no_other_and_a_voice_is_a_speaker(run):
     write("in/talk.vtt", VTT.replace("00:04.000", "00:0x"))
     assert "talk.vtt, line 14" in run()
     assert (said(), rows()[0].speaker) == ([SPOKEN[0], SPOKEN[2]], "Ana Ba")
+
+
+def test_the_names_that_a_meeting_puts_before_each_subtitle_are_speakers(run):
+    record("in/talk.wav")
+    names = ["Ana Ba (she/her)", "iPhone", "iPhone", "Ana Ba (she/her)"]
+    cues = (f"{n}\n00:00:0{n}.000 --> 00:00:0{n}.900\n{name}: un deux\n\n" for n, name in enumerate(names, 1))
+    write("in/talk.transcript.vtt", "WEBVTT\n\n" + "".join(cues))
+    run()
+    assert [(row.speaker, row.transcript) for row in rows()] == [(name, "un deux") for name in names]
+
+
+def manifest(*records):
+    for number in range(len(records)):
+        record(f"in/{number}.wav", 2 + number)
+    lines = (json.dumps({"audio_filepath": f"{number}.wav", **cells}) for number, cells in enumerate(records))
+    write("in/manifest.json", "\n".join(lines))
+
+
+def test_a_row_without_its_text_is_counted_and_a_numbered_speaker_has_one_name(run):
+    manifest({}, *({"text": "un", "speaker": each} for each in (12, 12.0, "12.0", float("nan"))))
+    assert "1  empty: it has no text" in run()
+    assert [row.speaker for row in rows()] == ["12", "12", "12", ""]
+
+
+def test_a_manifest_of_translations_is_not_taken_unasked(run):
+    manifest({"text": "good morning", "source_lang": "sw", "target_lang": "en"})
+    assert "not clear which tier" in run(code=2)
+
+
+def test_a_long_recording_with_a_text_is_sent_to_align_and_then_imported_once(run):
+    record("in/talk.wav", 31)
+    write("in/talk.txt", "In 1984 it was cold. " * 20)
+    assert "align finds them" in run(code=2)
+    draft("csv", "in/aligned/talk.csv", is_draft=False)
+    assert "also has a timed one" in run() and said() == SPOKEN
 
 
 def test_kaldi_is_read_and_no_command_is_run(run):

@@ -1,6 +1,8 @@
-"""What transcribers write beside the speech: [noise], <laugh>, (xxx), and guides to pronunciation."""
+"""What transcribers write beside the speech: [noise], <laugh>, (xxx), guides to pronunciation, and who speaks."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 
 import regex
 
@@ -30,6 +32,12 @@ _ANNOTATION = regex.compile(
     regex.IGNORECASE | regex.VERBOSE,
 )
 _OPENING = re.compile(r"[\[<{(（【［+]|xxx")
+_AFTER_NAME = r"(?::\s|:$|：)"
+_NAME = regex.compile(
+    rf"([\p{{Lu}}\p{{Lo}}][\w.'-]{{0,19}}(?:(?: [\w.'-]{{1,20}})? (?!\p{{Ll}})[\w.'-]{{1,20}})?){_AFTER_NAME}"
+)
+_ANY_LABEL = regex.compile(rf"([^:：\n]{{1,60}}){_AFTER_NAME}")
+_COLON_IN_WORD = regex.compile(r"[\p{L}\p{M}]:\p{Ll}")
 
 
 def may_hold_one(transcript: str) -> bool:
@@ -61,3 +69,22 @@ def remove(transcript: str, keep: str = "") -> tuple[str, list[str]]:
         return "" if regex.fullmatch(r"\(\p{Han}+\)", match[0]) else text.gap(before, after)
 
     return text.clean(_ANNOTATION.sub(replacement, transcript)), removed
+
+
+def named_turns(lines: Sequence[str]) -> list[tuple[str, str]]:
+    """Each line's speaker and words. A name with a colon holds until the next, if a few such begin many lines.
+
+    Programs for meetings label every line, with whatever a person calls themselves. Where a colon also stands inside
+    words, it is the language's sign of length, and nothing less than that counts.
+    """
+    spells = sum(bool(_COLON_IN_WORD.search(line)) for line in lines) > len(lines) / 20
+    for label, least_share in [(_ANY_LABEL, 0.9)] if spells else [(_ANY_LABEL, 0.9), (_NAME, 0.1)]:
+        matches = [label.match(line) for line in lines]
+        names = Counter(match[1] for match in matches if match)
+        if names.total() >= max(3, 2 * len(names), least_share * len(lines)):
+            turns, speaker = [], ""
+            for line, match in zip(lines, matches, strict=True):
+                speaker = match[1].strip() if match else speaker
+                turns.append((speaker, line[match.end() :].strip() if match else line))
+            return turns
+    return [("", line) for line in lines]

@@ -122,7 +122,8 @@ def _read(sources: Sequence[tuple[Path, Reader]], recordings: Recordings, left_o
             unread.add(folded(path.name).partition(".")[0])
             if len(left_out) <= _MOST_WARNINGS:
                 log.warning("Not imported: %s", cause)
-    timed = {each.recording for each in documents if not _is_plain_text(each) and not each.name_suffix} - {"", None}
+    unsuffixed = (tier for each in documents if not each.name_suffix for tier in each.tiers)
+    timed = {each.audio_path for tier in unsuffixed for each in tier.utterances if each.end and each.audio_path}
     kept = []
     for each in documents:
         if each.recording and folded(each.path.name).partition(".")[0] in unread:
@@ -137,7 +138,8 @@ def _read(sources: Sequence[tuple[Path, Reader]], recordings: Recordings, left_o
 
 
 def _is_plain_text(document: Document) -> bool:
-    return _SIDECARS.get(document.path.suffix.lower()) is sidecars.read_plain_text
+    is_text = _SIDECARS.get(document.path.suffix.lower()) is sidecars.read_plain_text
+    return is_text and all(each.end is None for each in document.tiers[0].utterances)
 
 
 def _without_recording(document: Document) -> LeftOut:

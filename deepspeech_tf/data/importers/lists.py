@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,20 @@ from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.importers.folder import Recordings, is_media, read_text
 from deepspeech_tf.data.importers.screening import LeftOut, Utterance
 from deepspeech_tf.data.importers.tiers import Document, Role, Tier
-from deepspeech_tf.data.manifests.csv import HEADER_SEARCH_LINES, SPREADSHEET_ERROR, column_name, iterate_csv, seconds
+from deepspeech_tf.data.manifests.csv import (
+    HEADER_SEARCH_LINES,
+    SPREADSHEET_ERROR,
+    column_name,
+    iterate_csv,
+    seconds,
+    speaker_name,
+)
 from deepspeech_tf.errors import UserError
 
 AUDIO_COLUMNS = ("audio_filepath", "file_name", "audio_file_name", "audio_file", "audio", "path")
 _SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id", "speaker_name")
 _TEXT_COLUMN = re.compile(r"(raw_|normali[sz]ed_)?(text|sentence|transcript|transcription)(_raw|_normali[sz]ed)?")
+_LANGUAGE_COLUMNS = ("source_lang", "target_lang")  # where they differ, NeMo's text is a translation
 _NEXT_VALUE = re.compile(r"[^\s\[\],]")
 _MOST_COLUMNS = 100
 
@@ -50,8 +59,8 @@ def _segment(cells: Mapping[str, Any], audio: str) -> tuple[float | None, float 
 
 def table(path: Path, rows: Iterable[Row], locate: Callable[[Mapping[str, Any]], str]) -> Document:
     """Each column of text is a tier. `locate` gives the audio of a row."""
-    columns: dict[str, list[Utterance]] = defaultdict(list)
-    document = Document(path, [])
+    columns: dict[str, dict[int, str]] = defaultdict(dict)  # the cells of each, by the clip's index
+    clips, document, is_translated = [], Document(path, []), False
     for place, cells in rows:
         try:
             if not (audio := locate(cells)):
@@ -60,18 +69,20 @@ def table(path: Path, rows: Iterable[Row], locate: Callable[[Mapping[str, Any]],
         except ValueError as error:
             document.left_out.append(LeftOut(place, "", "malformed row", str(error)[:80]))
             continue
-        speaker = _first(cells, _SPEAKER_COLUMNS)
-        speaker = "" if speaker is None else str(speaker)
-        texts = {name: cell for name, cell in cells.items() if isinstance(cell, str) or _TEXT_COLUMN.fullmatch(name)}
-        for name in {**dict.fromkeys(filter(_TEXT_COLUMN.fullmatch, columns)), **texts}:
-            if name and name not in (*AUDIO_COLUMNS, *_SPEAKER_COLUMNS):
-                words = texts[name] if isinstance(texts.get(name), str) else ""
-                words = "" if SPREADSHEET_ERROR.fullmatch(words) else words
-                columns[name].append(Utterance(audio, words, speaker, "", place, start=start, end=end))
+        for name, cell in cells.items():
+            if name and name not in (*AUDIO_COLUMNS, *_SPEAKER_COLUMNS) and isinstance(cell, str):
+                columns[name][len(clips)] = "" if SPREADSHEET_ERROR.fullmatch(cell) else cell
         if len(columns) > _MOST_COLUMNS:
             raise UserError(f"{place}: there are over {_MOST_COLUMNS} columns of text. Is it the right file?")
-    for name, utterances in columns.items():
-        document.tiers.append(Tier(name, utterances, Role.PLAIN if _TEXT_COLUMN.fullmatch(name) else Role.OTHER))
+        speaker = speaker_name(_first(cells, _SPEAKER_COLUMNS))
+        clips.append(Utterance(audio, "", speaker, "", place, start=start, end=end))
+        is_translated |= len({str(cells[name]) for name in _LANGUAGE_COLUMNS if cells.get(name)}) > 1
+    for name, texts in columns.items():
+        role = Role.OTHER if not _TEXT_COLUMN.fullmatch(name) else Role.SUSPECT if is_translated else Role.PLAIN
+        indexes = texts if role is Role.OTHER else range(len(clips))  # a row that lacks its text is counted as empty
+        document.tiers.append(
+            Tier(name, [replace(clips[each], transcript=texts.get(each, "")) for each in indexes], role)
+        )
     return document
 
 

@@ -52,7 +52,8 @@ def _rows(path: Path) -> Iterator[lists.Row]:
                     number += 1
                     yield f"{path}, row {number}", {column_name(name): cell for name, cell in cells.items()}
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UserError(f"{path} is damaged or unfinished ({str(error)[:80].strip()}). Download it again.") from None
+        fix = "Download it again, or in a Git clone run git lfs pull."
+        raise UserError(f"{path} is damaged or unfinished ({str(error)[:80].strip()}). {fix}") from None
 
 
 def _embedded(cells: Mapping[str, Any], audio_dir: Path) -> tuple[Path, bytes] | None:

@@ -4,9 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from deepspeech_tf.data import drafts
+from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.importers.screening import Screen, Utterance
 
 _TOLERATED_OVERLAP_S = 0.25  # boundaries are set by hand, and mostly in silence
+_LONG_TEXT = 200  # characters. Only so long a text is worth a look at the length of its recording
+
+
+def _length_s(whole_file: Utterance) -> float:
+    return (reading.duration_s(whole_file.audio_path) or 0) - (whole_file.start or 0)
 
 
 def _overlap_s(left: Utterance, right: Utterance) -> float:
@@ -60,6 +66,8 @@ def well_timed(utterances: Iterable[Utterance], screen: Screen) -> list[Utteranc
             screen.leave_out(each, "empty: it has no text")
         elif (each.start or 0) < 0 or (each.end is not None and each.end <= (each.start or 0)):
             screen.leave_out(each, "it has no length, or lies before the start of its recording")
+        elif each.end is None and len(each.transcript) > _LONG_TEXT and _length_s(each) > screen.max_duration_s:
+            screen.leave_out(each, "too long (--max_duration_s), and its text has no times: align finds them")
         elif key in kept:
             screen.leave_out(each, "listed twice", f"first in {kept[key].place}")
         else:

@@ -1,27 +1,29 @@
-"""Files that are named after their recording: TextGrids, subtitles and plain text."""
+"""Files that are named after their recording: TextGrids, subtitles, Audacity's labels and plain text."""
 
 import html
 import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pysubs2
 import regex
 from praatio.utilities import errors, textgrid_io
 
 from deepspeech_tf import files
-from deepspeech_tf.data import drafts
+from deepspeech_tf.data import annotations, drafts
 from deepspeech_tf.data.audio import reading
 from deepspeech_tf.data.importers.folder import Recordings, is_media, read_text
 from deepspeech_tf.data.importers.screening import LeftOut, Utterance
 from deepspeech_tf.data.importers.tiers import Document, Role, Tier, annotated
+from deepspeech_tf.data.manifests.csv import seconds
 from deepspeech_tf.errors import UserError
 
 # What may follow the recording's name. Nothing else does: talk_2.srt need not be of talk.wav.
 _SUFFIX = re.compile(r"\.[^\W\d][\w-]*$")
 _REMARK = re.compile(
-    r"([ ._-]+(words?|phones?|elan|praat|transcri\w+|corrected|checked|edited|final|draft|copy)| \(\d+\))$",
+    r"([ ._-]+(words?|phones?|elan|praat|transcri\w+|corrected|labels?|checked|edited|final|draft|copy)| \(\d+\))$",
     re.IGNORECASE,
 )
 
@@ -29,6 +31,8 @@ _NUMBER = r"[^\d\"]*+\d[\d.e+-]*+"  # with its label, which a short TextGrid lac
 _CLOSED_STRINGS = re.compile(r'(?:[^"]*+"(?:[^"]|""){0,20000}+"\n)*+[^"]*+')
 _NUMBER_OF_TIERS = re.compile(r"<exists>\D*+(\d{1,9})")
 _TIER_SIZE = re.compile(rf'"(?:Interval|Text)Tier"[^"]*+"(?:[^"]|"")*+"{_NUMBER}{_NUMBER}\D*+(\d{{1,9}})')
+
+_AUDACITY_LABEL = re.compile(r"(\d{1,6}[.,]\d+)\t(\d{1,6}[.,]\d+)(?:\t([^\t]*))?", re.ASCII)
 
 _WITHOUT_HOURS = re.compile(r"(?<![\d:])(?=\d\d?:\d\d[.,])")  # as WebVTT allows
 _MOST_CUE_CHARACTERS = 5000
@@ -115,13 +119,24 @@ def _untiered(path: Path, kind: str, found: tuple[str, str], utterances: list[Ut
 def read_plain_text(path: Path, recordings: Recordings) -> Document:
     found = _recording(path, recordings)
     content = files.read_text(path) if found[0] else ""
-    return _untiered(path, "text", found, [Utterance(found[0], content, "", "", str(path))], "")
+    # Audacity gives a label's frequencies on a line of their own, after a backslash.
+    rows = {number: line for number, line in enumerate(content.split("\n"), 1) if line.strip() and line[0] != "\\"}
+    labels = {number: match for number, row in rows.items() if (match := _AUDACITY_LABEL.fullmatch(row))}
+    if not labels or len(labels) < len(rows):
+        return _untiered(path, "text", found, [Utterance(found[0], content, "", "", str(path))], "")
+    utterances = [
+        Utterance(found[0], label[3] or "", "", "", f"{path}, line {number}", 0, seconds(label[1]), seconds(label[2]))
+        for number, label in labels.items()
+    ]
+    return _untiered(path, "labels", found, utterances, "")
 
 
 def _cue_lines(lines: Sequence[str], is_vtt: bool, is_last: bool) -> list[str]:
     """The text among the lines that follow a cue's times. The next cue's number or name is among them too."""
-    if is_vtt:
-        lines = list(itertools.takewhile(bool, lines))
+    if is_vtt and any(lines[:1]):  # the first may be a space. After it, an editor shows such a line as an empty one
+        lines = [lines[0], *itertools.takewhile(str.strip, lines[1:])]
+    elif is_vtt:
+        return []
     if lines and not is_last and lines[-1].strip().isdecimal():
         lines = lines[:-1]
     return [line.strip() for line in lines if line.strip()]
@@ -136,28 +151,48 @@ def _event(timing: str, cue: str) -> pysubs2.SSAEvent | None:
     return next(iter(pysubs2.SSAFile.from_string(block, "srt", keep_html_tags=True)), None)
 
 
-def read_subtitles(path: Path, recordings: Recordings) -> Document:
-    content = read_text(path)
-    lines, found = content.split("\n"), _recording(path, recordings)
+class Cue(NamedTuple):
+    line: int
+    start_s: float = 0.0
+    end_s: float = 0.0
+    text: str = ""
+    speaker: str = ""
+    fault: str = ""  # why it cannot be trained on
+
+
+def subtitle_cues(path: Path, content: str) -> list[Cue]:
+    """Of SRT or WebVTT. Empty if no line looks like a cue's times."""
+    lines = content.split("\n")
     starts = [index for index, line in enumerate(lines) if _LIKE_A_TIMING.search(line[:200])]
-    utterances, left_out, cues = [], [], []
+    cues, blocks = [], []
     for index, following in itertools.pairwise([*starts, len(lines)]):
-        place = f"{path}, line {index + 1}"
-        cues.append(_cue_lines(lines[index + 1 : following], "WEBVTT" in content[:20], following == len(lines)))
-        cue = "\n".join(cues[-1])
-        if not (event := _event(lines[index], cue)):
-            left_out.append(LeftOut(place, "", "a subtitle that cannot be read", lines[index][:60]))
-        elif len(voices := {html.unescape(voice).strip() for voice in _VOICE.findall(cue)}) > 1:
-            left_out.append(LeftOut(place, "", "several speakers in one subtitle"))
-        else:
-            words = _TURN.sub("", html.unescape(event.plaintext))
-            start_s, end_s = event.start / 1000, event.end / 1000
-            utterances.append(Utterance(found[0], words, "".join(voices), "", place, start=start_s, end=end_s))
-    if not starts and content.strip() not in ("", "WEBVTT"):
-        raise UserError(f"{path} holds no subtitles: no line has times like 00:01:15,500 --> 00:01:17,000.")
-    repeats = sum(len(cue) > 1 and cue[:1] == before[-1:] for before, cue in itertools.pairwise(cues))
+        blocks.append(_cue_lines(lines[index + 1 : following], "WEBVTT" in content[:20], following == len(lines)))
+        block = "\n".join(blocks[-1])
+        if not (event := _event(lines[index], block)):
+            cues.append(Cue(index + 1, fault="a subtitle that cannot be read"))
+            continue
+        voices = {html.unescape(voice).strip() for voice in _VOICE.findall(block)}
+        speaker, fault = ("", "several speakers in one subtitle") if len(voices) > 1 else ("".join(voices), "")
+        words = _TURN.sub("", html.unescape(event.plaintext))
+        cues.append(Cue(index + 1, event.start / 1000, event.end / 1000, words, speaker, fault))
+    repeats = sum(len(block) > 1 and block[:1] == before[-1:] for before, block in itertools.pairwise(blocks))
     if repeats > len(cues) / 5:
         raise UserError(f"{path} repeats each line in the next subtitle, as a video site's automatic captions do.")
+    turns = annotations.named_turns([cue.text for cue in cues])
+    return [
+        cue._replace(text=words, speaker=cue.speaker or name) for cue, (name, words) in zip(cues, turns, strict=True)
+    ]
+
+
+def read_subtitles(path: Path, recordings: Recordings) -> Document:
+    content, found = read_text(path), _recording(path, recordings)
+    if not (cues := subtitle_cues(path, content)) and content.strip() not in ("", "WEBVTT"):
+        raise UserError(f"{path} holds no subtitles: no line has times like 00:01:15,500 --> 00:01:17,000.")
+    utterances = [
+        Utterance(found[0], cue.text, cue.speaker, "", f"{path}, line {cue.line}", start=cue.start_s, end=cue.end_s)
+        for cue in cues
+        if not cue.fault
+    ]
     document = _untiered(path, "subtitles", found, utterances, content)
-    document.left_out = left_out
+    document.left_out = [LeftOut(f"{path}, line {cue.line}", "", cue.fault) for cue in cues if cue.fault]
     return document

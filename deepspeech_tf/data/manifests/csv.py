@@ -42,6 +42,12 @@ def seconds(cell: str) -> float | None:
     return 3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3])
 
 
+def speaker_name(cell: object) -> str:
+    """pandas writes the number 12 as 12.0 once its column has a gap, and it must stay one speaker across files."""
+    name = "" if cell is None or cell != cell else text.clean(str(cell))  # NaN is not equal to itself
+    return name.removesuffix(".0") if name[:-2].isdecimal() else name
+
+
 def column_name(cell: str) -> str:
     return re.sub("[ -]", "_", text.clean(cell).lower())
 
@@ -199,7 +205,7 @@ class _Table:
         if (start is None) != (end is None):
             self._open_ended.append(line)
         audio = cells[self._audio_column] and _locate(self._folder, cells[self._audio_column])
-        speaker = speaker and text.clean(speaker)
+        speaker = speaker and speaker_name(speaker)
         sample = Sample(audio, text.clean(transcript), self._path, line, start=start, end=end, speaker=speaker)
         if self._unread_times and audio == self._previous.path and sample.transcript != self._previous.transcript:
             self.fault(
