@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import textwrap
 import tracemalloc
 
@@ -15,9 +16,10 @@ from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.data.audio.reading import read_audio
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inference import align_output, alignment
+from deepspeech_tf.inference import align_output, alignment, formats
 from deepspeech_tf.inference.align_search import hear
 from deepspeech_tf.inference.align_text import Line, read_text_lines
+from deepspeech_tf.inference.transcript import Transcript, Utterance, Word
 
 FRAME_S, RATE = 0.02, 16000
 
@@ -227,6 +229,86 @@ def test_the_names_in_an_interview_become_speakers(tmp_path):
     lines = read(tmp_path, "Ana: Where?\nOld Man: By the river.\nIt was dark.\nAna: And then?\nOld Man:\nWe ran.")
     assert [line.text for line in lines] == ["Where?", "By the river.", "It was dark.", "And then?", "We ran."]
     assert [line.speaker for line in lines] == ["Ana", "Old Man", "Old Man", "Ana", "Old Man"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["She said: no.", "He went.", "She said: yes.", "She said: wait."],
+        ["Né: ki' wà:kehre.", "Tó: nika:ien.", "Né: tsi iá:ken.", "Né: o:nen.", "Hen kwah.", "Tó: ka'."],
+    ],
+)
+def test_words_before_a_colon_that_are_no_names_stay(tmp_path, lines):
+    assert [line.text for line in read(tmp_path, "\n".join(lines))] == lines
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "00:0{n}:15 {text}\n",
+        "({n}:15) {text}\n",
+        "{n}:15\n{text}\n",
+        "{n}\n0:0{n}:15,0 --> 0:0{n}:19,0\n<i>{text}</i>\n\n",
+    ],
+)
+def test_time_stamps_and_the_times_of_subtitles_are_no_text(tmp_path, form):
+    content = "".join(form.format(n=number, text=text) for number, text in enumerate(PROSE, 1))
+    assert [line.text for line in read(tmp_path, content)] == PROSE
+
+
+def drafted(folder, said, output_format="text", joint=" "):
+    """What `transcribe` writes for a recording of these utterances, as a copy outside its output folder."""
+    (folder / "talk.wav").write_bytes(str(folder).encode())
+    words = [
+        tuple(Word(word, 9 * n + k / 2, 9 * n + k / 2 + 0.4) for k, word in enumerate(text.split()))
+        for n, text in enumerate(said)
+    ]
+    utterances = tuple(
+        Utterance(text, own[0].start_s, own[-1].end_s, own) for text, own in zip(said, words, strict=True)
+    )
+    result = Transcript(joint.join(said), sum(words, ()), 9 * len(said), utterances)
+    return formats.draft_text(result, output_format, str(folder / "talk.wav"), folder / "draft")
+
+
+def read_for_recording(folder, content):
+    (folder / "talk.txt").write_text(content)
+    return read_text_lines(str(folder / "talk.txt"), recording=str(folder / "talk.wav"))
+
+
+@pytest.mark.parametrize("output_format", ["text", "json", "srt", "vtt", "csv", "eaf", "textgrid"])
+def test_an_untouched_draft_is_refused_in_every_format(tmp_path, output_format):
+    with pytest.raises(UserError, match=r"a model's draft|has times already"):
+        read_for_recording(tmp_path, drafted(tmp_path, sentences(9, 1), output_format))
+
+
+@pytest.mark.parametrize(("said", "joint"), [(sentences(9, 1), " "), (["今天很冷", "我们回家", "吃饭"], "")])
+def test_a_draft_that_was_only_punctuated_or_exported_from_an_editor_is_refused(tmp_path, said, joint):
+    drafted(tmp_path, said, "eaf")
+    with pytest.raises(UserError, match="a model's draft"):
+        read_for_recording(tmp_path, textwrap.fill(f".{joint}".join(map(str.capitalize, said)), 50))
+
+
+@pytest.mark.parametrize(("output_format", "separator"), [("text", "\n"), ("text", " "), ("vtt", "")])
+def test_only_the_corrected_part_of_a_draft_is_placed(tmp_path, output_format, separator):
+    said = sentences(30, 1)
+    wrong = [*said[:12], f"zuzu {said[12]}", *said[13:]]
+    content = drafted(tmp_path, wrong, output_format).replace("zuzu ", "")
+    lines = read_for_recording(tmp_path, separator.join(said) if separator else content)
+    result = alignment.align(lines, speak(said)[0], ENGLISH, TextOptions(), 20)
+    [corrected] = result.placed
+    assert " ".join(said[12].split()[:3]) in corrected.text
+    assert {each.problem for each in result.passages} == {"", alignment.DRAFT}
+
+
+def test_a_persons_text_may_share_a_line_with_a_draft_or_be_older_than_it(tmp_path):
+    said = sentences(30, 1)
+    drafted(tmp_path, [said[0], *(f"{each} zuzu" for each in said[1:])])
+    assert not any(line.untouched for line in read_for_recording(tmp_path, "\n".join(said)))
+    os.utime(tmp_path / "talk.txt", (1e9, 1e9))
+    drafted(tmp_path, said)
+    assert not any(
+        line.untouched for line in read_text_lines(str(tmp_path / "talk.txt"), "", str(tmp_path / "talk.wav"))
+    )
 
 
 @pytest.mark.parametrize(

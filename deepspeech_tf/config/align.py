@@ -9,7 +9,7 @@ from deepspeech_tf.config.option import option
 class AlignOptions:
     """Alignment"""
 
-    text: str = option("", "The recording's text, in order: a sentence a line, or prose.", path=True)
+    text: str = option("", "The recording's text, in order: a sentence a line, prose, or subtitles.", path=True)
     output_dir: str = option(
         "", "Folder for the result, which is named after the recording, and for the list of problems.", path=True
     )
@@ -19,3 +19,6 @@ class AlignOptions:
         choices=("csv", "eaf", "textgrid", "srt", "vtt", "json"),
     )
     max_duration_s: float = option(20.0, "Cut a line of more seconds at its pauses.", minimum=2)
+    text_checked: bool = option(
+        False, "The text began as a draft by transcribe, and you have checked all of it. Its unchanged lines count too."
+    )

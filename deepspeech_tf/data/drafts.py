@@ -6,11 +6,12 @@ them, so a copy of the marks is also kept on this computer, filed under the reco
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import regex
@@ -24,6 +25,11 @@ UTTERANCES, WORDS, DOUBTFUL, UNCHECKED = "utterances", "words", "doubtful words"
 
 _MARK = re.compile(r"\bdraft-[0-9a-f]{8}\b")
 _MOST_WORDS_JOINED = 300
+_MOST_WORDS_SOUGHT = 200  # in one utterance
+# With the space before it. Utterances in Chinese or Japanese may meet between any two characters.
+_WORD = regex.compile(r" ?(?:[\p{Line_Break=ID}\p{Line_Break=CJ}]|[^ \p{Line_Break=ID}\p{Line_Break=CJ}]+)")
+_LEAST_SHARE_UNTOUCHED = 0.1  # of a text that began as a draft. A person's own has a few of the same utterances
+_CORRECTED = "\0"
 
 Cue = tuple[float | None, str]  # when an utterance starts (None in plain text), and its text
 
@@ -80,7 +86,20 @@ def remember(media: str | Path, cues: Iterable[Cue]) -> None:
         if not path.exists():
             files.write_text(path, content)
     except OSError as error:
-        log.warning("import_corpus may not know this for a draft: %s cannot be written.", error.filename)
+        log.warning("import_corpus and align may not know this for a draft: %s cannot be written.", error.filename)
+
+
+def _stored(media: str | Path, source: Path) -> Iterator[tuple[set[tuple[int | None, str]], bool]]:
+    """The timed marks of each draft of `media`, and whether it was written before the file `source`."""
+    if not os.path.isfile(media) or not os.access(media, os.R_OK):
+        return
+    for path in _folder(media).glob("*.json"):
+        try:
+            draft = {(start_ms, each) for start_ms, each in json.loads(path.read_bytes()) if _MARK.fullmatch(each)}
+        except (ValueError, TypeError):
+            log.warning("%s is damaged, so a draft of %s may pass for a person's transcript.", path, media)
+            continue
+        yield draft, path.stat().st_mtime <= source.stat().st_mtime
 
 
 def remembered(media: str | Path, cues: Iterable[Cue], source: Path) -> set[str]:
@@ -89,16 +108,49 @@ def remembered(media: str | Path, cues: Iterable[Cue], source: Path) -> set[str]
     A person may well write the same words as a model. So subtitles must also share a cue's start, to the millisecond,
     and a text must not be older than the draft.
     """
-    if not os.path.isfile(media) or not os.access(media, os.R_OK):
-        return set()
     marks, found = set(), set(_timed_marks(cues))
-    for path in _folder(media).glob("*.json"):
-        try:
-            draft = {(start_ms, each) for start_ms, each in json.loads(path.read_bytes())}
-        except (ValueError, TypeError):
-            log.warning("%s is damaged, so a draft of %s may pass for a person's transcript.", path, media)
-            continue
-        is_newer = path.stat().st_mtime <= source.stat().st_mtime
-        if any(start_ms is not None or is_newer for start_ms, _ in draft & found):
+    for draft, is_earlier in _stored(media, source):
+        if any(start_ms is not None or is_earlier for start_ms, _ in draft & found):
             marks |= {each for _, each in draft}
     return marks
+
+
+def plain(transcript: str) -> str:
+    """What a mark is the checksum of."""
+    return " ".join(_words(transcript))
+
+
+def _only_marked(running_text: str, marks: Collection[str]) -> str:
+    """Blanks out all but the marked utterances, wherever in the `plain` text they start, and the spaces beside them."""
+    if mark(running_text) in marks:
+        return running_text
+    checksums = {int(each.removeprefix("draft-"), 16) for each in marks}
+    words = _WORD.findall(running_text)
+    encoded, kept, marked_until = [word.encode(errors="replace") for word in words], [], 0
+    for first, word in enumerate(words):
+        checksum = 0
+        for end, part in enumerate([encoded[first].lstrip(), *encoded[first + 1 : first + _MOST_WORDS_SOUGHT]], 1):
+            if (checksum := zlib.crc32(part, checksum)) in checksums:
+                marked_until = max(marked_until, first + end)
+        kept.append(word if first < marked_until else re.sub("[^ ]", _CORRECTED, word))
+    return "".join(kept)
+
+
+def untouched_parts(lines: Sequence[str], content: str, source: Path, media: str | Path) -> list[str]:
+    """Each of the lines of the file `source` as `plain` text, with only what is left of a model's draft of `media`.
+
+    The draft's utterances are found however the lines divide them. `content` is that of the file, for its marks.
+    """
+    plain_lines = [*map(plain, lines)]
+    if files.recorded_kind(source) == "transcript":
+        return plain_lines
+    own_marks = marks_in(content)
+    stored = ({each for _, each in draft} for draft, is_earlier in _stored(media, source) if is_earlier)
+    running_text = " ".join(filter(None, plain_lines))
+    versions = [_only_marked(running_text, marks) for marks in ([own_marks] if own_marks else stored)]
+    closest = min(versions, key=lambda version: version.count(_CORRECTED), default="")
+    letters = closest.replace(" ", "")
+    if not own_marks and letters.count(_CORRECTED) >= (1 - _LEAST_SHARE_UNTOUCHED) * len(letters):
+        return [""] * len(lines)
+    starts = itertools.accumulate((len(line) + 1 if line else 0 for line in plain_lines), initial=0)
+    return [closest[start : start + len(line)] for start, line in zip(starts, plain_lines, strict=False)]

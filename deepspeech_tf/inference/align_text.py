@@ -2,14 +2,15 @@
 
 import bisect
 import itertools
-from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import regex
 
 from deepspeech_tf import files
 from deepspeech_tf.console import count, log
-from deepspeech_tf.data import text
+from deepspeech_tf.data import annotations, drafts, text
+from deepspeech_tf.data.importers.sidecars import subtitle_cues
 from deepspeech_tf.decoding.lm.sentences import TextFile
 from deepspeech_tf.errors import UserError
 
@@ -17,7 +18,9 @@ _LONGEST_LINE = 200  # characters. Anything longer is a paragraph, and its sente
 _MOST_CHARACTERS = 5_000_000  # about 100 hours of speech
 _NOT_ALPHANUMERIC = regex.compile(r"[^\p{L}\p{N}]+")
 _NUMBER = regex.compile(r"\(?(\d{1,4})[.):]?(?: |$)")
-_SPEAKER = regex.compile(r"((?:[\p{Lu}\p{Lo}][\w.'-]{0,19}(?: [\w.'-]{1,20}){0,2}))(?:: |:$|：)")
+_TIME_STAMP = regex.compile(r"[(\[]?(?:\d{1,2}:)?\d{1,2}:\d\d(?:[.,]\d{1,3})?[)\]]?(?: [-–]|:)?(?: |$)")
+_SUBTITLES = regex.compile(r"(?m)^[ \t]*\d[\d:.,]{4,12} ?--> ?\d")
+_TIERS = regex.compile(r'<ANNOTATION_DOCUMENT|"ooTextFile|ooBinaryFile')
 
 
 @dataclass(frozen=True)
@@ -25,25 +28,64 @@ class Line:
     number: int  # in the file, where it begins
     text: str
     speaker: str = ""
+    untouched: str = ""  # what is left in it of a model's draft
+
+    def is_draft(self, part: str) -> bool:
+        """Whether a model wrote all of this part of the line's text."""
+        return bool(words := self.untouched and drafts.plain(part)) and words in self.untouched
 
 
-def read_text_lines(path: str, marks_that_spell: str = "") -> list[Line]:
-    """A short line stays whole. Wrapped prose is joined, and it and other paragraphs are cut into sentences."""
+def read_text_lines(path: str, marks_that_spell: str = "", recording: str | None = None) -> list[Line]:
+    """A short line stays whole. Wrapped prose is joined, and it and other paragraphs are cut into sentences.
+
+    With a `recording`, the lines are also searched for a model's draft of it.
+    """
     if files.is_stream(path):
         raise UserError(f"--text {path} is a pipe, and the text is read more than once. Save it to a file.")
-    written = [text.clean(line) for line in files.read_text(path, _MOST_CHARACTERS).split("\n")]
+    content = files.read_text(path, _MOST_CHARACTERS)
+    if _TIERS.search(content[:1000]):
+        raise UserError(
+            f"{path} is an ELAN or Praat file, which has times already: import_corpus reads it. "
+            "If its times are wrong, export the one tier of speech as plain text, and pass that."
+        )
+    written = [text.clean(line) for line in content.split("\n")]
     if code_page := text.garbling_code_page(written[:1000]):
         raise UserError(
             f"{path} is garbled: a program opened UTF-8 text as {code_page} and saved it so. Go back to the original."
         )
-    file = TextFile(path, marks_that_spell)
-    lines = _without_speakers(_without_numbering(_as_lines(list(map(text.clean, file)), written)))
+    is_subtitles = _SUBTITLES.search(content[:10_000])
+    lines = _subtitle_lines(path, content) if is_subtitles else _text_lines(path, written, marks_that_spell)
     if not lines:
         raise UserError(f"{path} holds no words. Pass the text of the recording as --text.")
+    if names := [*dict.fromkeys(line.speaker for line in lines if line.speaker)]:
+        log.info("Took these for the names of speakers, which are not spoken: %s.", ", ".join(names[:10]))
+    if recording is None:
+        return lines
+    parts = drafts.untouched_parts([line.text for line in lines], content, Path(path), recording)
+    if any(parts) and parts == [drafts.plain(line.text) for line in lines]:
+        raise UserError(
+            f"{path} is a model's draft that nobody has corrected. A model that is trained or scored on such text "
+            "looks better than it is. Correct it, or if you have checked all of it, add --text_checked."
+        )
+    return [replace(line, untouched=part) for line, part in zip(lines, parts, strict=True)]
+
+
+def _subtitle_lines(path: str, content: str) -> list[Line]:
+    log.info("%s holds subtitles. Their words are the text, and their times are not used.", path)
+    cues = subtitle_cues(Path(path), content)
+    if unread := next((cue for cue in cues if cue.fault and not cue.text), None):
+        raise UserError(f"{path}, line {unread.line}: {unread.fault}. Mend its times.")
+    return [Line(cue.line, words, cue.speaker) for cue in cues if (words := text.clean(cue.text))]
+
+
+def _text_lines(path: str, written: list[str], marks_that_spell: str) -> list[Line]:
+    file = TextFile(path, marks_that_spell)
+    lines = _without_numbering(_without_time_stamps(_as_lines(list(map(text.clean, file)), written)))
     for note in file.notes():
         if "into sentences" not in note:  # short lines have been put together again
             log.info("%s", note)
-    return lines
+    turns = annotations.named_turns([line.text for line in lines])
+    return [Line(line.number, words, name) for line, (name, words) in zip(lines, turns, strict=True) if words]
 
 
 def _as_lines(sentences: list[str], written: list[str]) -> list[Line]:
@@ -71,20 +113,16 @@ def _without_numbering(lines: list[Line]) -> list[Line]:
     if steps < max(2, 0.7 * len(numbers) - 1):
         return lines
     log.info("Took the numbers that begin %s for numbering, which is not spoken.", count(len(numbers), "line"))
-    rests = (line.text[match.end() :] if (match := _NUMBER.match(line.text)) else line.text for line in lines)
-    return [replace(line, text=rest) for line, rest in zip(lines, rests, strict=True) if rest]
+    return _without_start(lines, _NUMBER)
 
 
-def _without_speakers(lines: list[Line]) -> list[Line]:
-    """In an interview, a few names with a colon begin many lines. Each holds until the next."""
-    matches = [_SPEAKER.match(line.text) for line in lines]
-    names = Counter(match[1] for match in matches if match)
-    if names.total() < max(3, 2 * len(names), len(lines) / 10):
+def _without_time_stamps(lines: list[Line]) -> list[Line]:
+    if (stamps := sum(bool(_TIME_STAMP.match(line.text)) for line in lines)) < max(3, len(lines) / 10):
         return lines
-    log.info("Took these for the names of speakers, which are not spoken: %s.", ", ".join(list(names)[:10]))
-    spoken, speaker = [], ""
-    for line, match in zip(lines, matches, strict=True):
-        speaker, rest = (match[1], line.text[match.end() :].strip()) if match else (speaker, line.text)
-        if rest:
-            spoken.append(Line(line.number, rest, speaker))
-    return spoken
+    log.info("Took the times that begin %s for time stamps, which are not spoken.", count(stamps, "line"))
+    return _without_start(lines, _TIME_STAMP)
+
+
+def _without_start(lines: list[Line], start: regex.Pattern[str]) -> list[Line]:
+    rests = (line.text[match.end() :] if (match := start.match(line.text)) else line.text for line in lines)
+    return [replace(line, text=rest) for line, rest in zip(lines, rests, strict=True) if rest]

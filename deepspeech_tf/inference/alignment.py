@@ -18,9 +18,10 @@ from deepspeech_tf.inference.align_search import ANY, Heard, Placement, place
 from deepspeech_tf.inference.align_text import Line
 from deepspeech_tf.inference.transcript import Word
 
-# Of text without times.
+# Of text that is left out.
 NOT_FOUND = "not found in the recording"
 NO_LETTERS = "no letters that the model knows"
+DRAFT = "a model's draft that nobody has corrected (if you found it right: --text_checked)"
 # Of text with times, which is no clip to train on.
 DIFFERS = "text and speech differ by several words"
 UNSPELT = "digits or symbols. Write them out as spoken, or if they are letters, name them in --keep_characters"
@@ -265,7 +266,10 @@ def _passages(
         yield from untranscribed(range(covered, span.start))
         covered, transcript = span.stop, speller.rules.apply(passage.text)
         problem = speller.problem(passage.text, transcript) or (DIFFERS if _differs(clip) else "")
-        yield timed(replace(passage, problem=problem, transcript=transcript, words=_words(clip, heard)), span)
+        if line.is_draft(passage.text):
+            yield timed(replace(passage, problem=DRAFT), span)
+        else:
+            yield timed(replace(passage, problem=problem, transcript=transcript, words=_words(clip, heard)), span)
     yield from untranscribed(range(covered, len(heard.letters)))
 
 

@@ -7,12 +7,15 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
 from deepspeech_tf.data import drafts, text
 from deepspeech_tf.data.manifests.csv import csv_text
 from deepspeech_tf.data.manifests.sample import Sample, seconds_text
+from deepspeech_tf.inference import transcript
+from deepspeech_tf.inference.transcript import Transcript
 
 EXTENSIONS = {"eaf": "eaf", "textgrid": "TextGrid", "csv": "csv"}  # by format
 DOUBTFUL_BELOW = 0.5
@@ -66,6 +69,23 @@ def annotation_text(
         return _to_csv(spoken, media, output, draft, doubtful_below)
     tiers = _tiers(spoken, draft, doubtful_below)
     return _to_eaf(tiers, media, output) if output_format == "eaf" else _to_textgrid(tiers, duration_s)
+
+
+def draft_text(result: Transcript, output_format: str, media: str, output: Path | None) -> str:
+    """What `transcribe` writes. It is made known as a draft, so that it never passes for a person's transcript."""
+    if output_format in EXTENSIONS:
+        segments = [
+            Segment(each.text, each.start_s, each.end_s, each.words, fmean(word.confidence for word in each.words))
+            for each in result.utterances
+        ]
+        return annotation_text(output_format, segments, media, output, result.duration_s, draft=True)
+    if output_format in ("srt", "vtt"):
+        cues = list(transcript.cues(result))
+        content = transcript.subtitles(cues, output_format)
+        return as_draft(content, output_format, [(cue.start_s, cue.text) for cue in cues], media)
+    if output or os.path.isfile("/dev/stdout"):  # as after "> talk.txt"
+        drafts.remember(media, [(None, result.text), *((each.start_s, each.text) for each in result.utterances)])
+    return transcript.to_json(result, media) if output_format == "json" else result.text + "\n"
 
 
 def as_draft(content: str, output_format: str, cues: Sequence[drafts.Cue], media: str | Path) -> str:
