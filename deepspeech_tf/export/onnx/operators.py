@@ -21,9 +21,21 @@ _SAME_NAME = "Abs Ceil Cos Elu Equal Erf Exp Floor Greater Less Log Neg Pow Reci
 _SAME_NAME += " Sin Softmax LogSoftmax Softplus Softsign Sqrt Sub Tanh Tile Range"
 _RENAMED = {
     **{name: name for name in _SAME_NAME.split()},
-    "AddV2": "Add", "Add": "Add", "BiasAdd": "Add", "AddN": "Sum", "RealDiv": "Div", "Maximum": "Max",
-    "Minimum": "Min", "GreaterEqual": "GreaterOrEqual", "LessEqual": "LessOrEqual", "BroadcastTo": "Expand",
-    "LogicalAnd": "And", "LogicalOr": "Or", "LogicalNot": "Not", "ClipByValue": "Clip", "Size": "Size",
+    "AddV2": "Add",
+    "Add": "Add",
+    "BiasAdd": "Add",
+    "AddN": "Sum",
+    "RealDiv": "Div",
+    "Maximum": "Max",
+    "Minimum": "Min",
+    "GreaterEqual": "GreaterOrEqual",
+    "LessEqual": "LessOrEqual",
+    "BroadcastTo": "Expand",
+    "LogicalAnd": "And",
+    "LogicalOr": "Or",
+    "LogicalNot": "Not",
+    "ClipByValue": "Clip",
+    "Size": "Size",
 }
 _REDUCTIONS = {"Sum": "ReduceSum", "Mean": "ReduceMean", "Max": "ReduceMax", "Min": "ReduceMin", "Prod": "ReduceProd"}
 _REDUCTIONS |= {"All": "ReduceMin", "Any": "ReduceMax"}

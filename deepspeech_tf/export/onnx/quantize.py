@@ -9,7 +9,8 @@ from onnx import helper
 from deepspeech_tf.export.onnx.graph import RUNTIME_DOMAIN, Graph
 
 _FEWEST_WEIGHTS = 1024  # a smaller tensor stays as it is
-_FEWEST_FOR_PRODUCT = 256 * 256  # with fewer weights, rounding a product's inputs would cost accuracy and save little
+# Rounding a small product's inputs saves little, and the first and last layers, which are small, suffer most from it.
+_FEWEST_FOR_PRODUCT, _SHARE_OF_LARGEST = 256 * 256, 1 / 8
 _OUTPUT_AXES = {"Conv": 0, "GRU": 1, "LSTM": 1}  # of an operator's weights, unless it is the last
 
 
@@ -21,12 +22,13 @@ def quantize(exact: Graph) -> Graph:
         for name in exact.weights
         if (array := exact.constants[name]).size >= _FEWEST_WEIGHTS and array.squeeze().ndim > 1
     }
+    fewest = max([_FEWEST_FOR_PRODUCT, *(_SHARE_OF_LARGEST * array.size for array in large.values())])
     done: set[str] = set()
     for node in exact.nodes:
         if node.output[0] in done:
             continue
         kernel = large.get(node.input[1], np.zeros(0)) if len(node.input) > 1 else np.zeros(0)
-        pays = kernel.size >= _FEWEST_FOR_PRODUCT
+        pays = kernel.size >= fewest
         if pays and node.op_type == "MatMul" and kernel.ndim == 2:
             addition = biases.get(node.output[0])
             bias = ["", addition.input[1]] if addition else []
