@@ -13,14 +13,15 @@ from setuptools import setup
 
 FOR_TRAINING = {
     "ai-edge-litert", "flatbuffers", "huggingface-hub", "keras", "keras-tuner", "nvidia-ml-py", "onnx", "protobuf",
-    "safetensors", "scikit-learn", "soundfile", "tensorboard", "tensorflow", "tensorflow-io",
+    "safetensors", "scikit-learn", "tensorboard", "tensorflow", "tensorflow-io",
 }  # fmt: skip
 
-os.chdir(Path(__file__).resolve().parents[1])  # where setuptools finds setup.cfg, which gives all else
+ROOT = Path(__file__).resolve().parents[1]
+os.chdir(ROOT)  # where setuptools finds setup.cfg, which gives all else
 config = configparser.ConfigParser()
-config.read("setup.cfg")
+config.read(ROOT / "setup.cfg")
 requirements = config["options"]["install_requires"].strip().splitlines()
 setup(
-    version=runpy.run_path("deepspeech_tf/__init__.py")["__version__"] + "+slim",
+    version=runpy.run_path(str(ROOT / "deepspeech_tf" / "__init__.py"))["__version__"] + "+slim",
     install_requires=[each for each in requirements if re.split(r"[^\w-]", each)[0] not in FOR_TRAINING],
 )
