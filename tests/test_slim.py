@@ -23,8 +23,10 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.inference.with_onnx import ctc_loss
 from deepspeech_tf.ops import ctc
-from helpers import ROOT, Result
+from helpers import DATA, ROOT, Result
 
+STORED_RUN = ROOT / "tests" / "released" / "format-1" / "run"
+CLIP = DATA / "en" / "audio" / "test-000.opus"
 ONLY_ONNX = {"export_tflite": False, "export_savedmodel": False, "export_quantize": False}
 
 
@@ -58,11 +60,19 @@ def slim():
 
 
 @pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    api.train(checkpoint_dir=STORED_RUN, export_dir=folder, **ONLY_ONNX)
+    return folder
+
+
+@pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A run that knows three clips by heart, its export, and a recording of them."""
     folder = tmp_path_factory.mktemp("slim")
     csv, run = make_csv(folder / "clips.csv", 3), folder / "run"
     options = {"n_hidden": 64, "layer_norm": True, "learning_rate": 0.004, "dropout_rate": 0, "epochs": 12}
+    options["alphabet_config_path"] = DATA / "alphabet.txt"
     api.train(train_files=[csv] * 20, train_batch_size=3, checkpoint_dir=run, **options)
     clips = [(each.transcript, each.read(16000).samples) for each in read_csv(str(csv))]
     soundfile.write(folder / "talk.wav", np.concatenate([np.pad(each, 20000) for _, each in clips]), 16000)
@@ -74,6 +84,15 @@ def folder(tmp_path_factory):
     return folder
 
 
+def test_an_export_needs_no_tensorflow_and_a_checkpoint_says_how_to_install_it(export, slim, cli):
+    flags = ("transcribe", "--output_format", "json", CLIP, "--checkpoint_dir")
+    ours, theirs = (json.loads(each.out) for each in (slim(*flags, export), cli(*flags, STORED_RUN)))
+    assert ours["text"] == theirs["text"] != ""
+    result = slim(*flags, STORED_RUN)
+    assert result.code == 2 and "pip install ." in result.err and "Traceback" not in result.err
+
+
+@pytest.mark.slow
 def test_an_export_transcribes_as_its_checkpoint_with_calibrated_confidences(folder, slim, cli):
     flags = ("transcribe", "--output_format", "json", folder / "talk.wav", "--checkpoint_dir")
     ours, theirs = (json.loads(each.out) for each in (slim(*flags, folder / "export"), cli(*flags, folder / "run")))
@@ -81,6 +100,7 @@ def test_an_export_transcribes_as_its_checkpoint_with_calibrated_confidences(fol
     assert ours["words"] == [pytest.approx(word, abs=0.002) for word in theirs["words"]]
 
 
+@pytest.mark.slow
 def test_an_export_is_scored_as_its_checkpoint_and_knows_its_training_clips(folder, slim, tmp_path):
     csv, output = make_csv(tmp_path / "test.csv", 6), tmp_path / "results.json"
     model = folder / "export" / "model.onnx"
@@ -94,16 +114,12 @@ def test_an_export_is_scored_as_its_checkpoint_and_knows_its_training_clips(fold
         assert (found["res"], found["loss"]) == (clip.res, pytest.approx(clip.loss, rel=1e-3, abs=1e-3))
 
 
+@pytest.mark.slow
 def test_an_export_aligns_as_its_checkpoint(folder, slim, cli, tmp_path):
     flags = ("align", "--text", folder / "talk.txt", "--output_format", "srt", folder / "talk.wav", "--output_dir")
     assert slim(*flags, tmp_path / "a", "--checkpoint_dir", folder / "export").code == 0
     assert cli(*flags, tmp_path / "b", "--checkpoint_dir", folder / "run").code == 0
     assert (tmp_path / "a" / "talk.srt").read_text() == (tmp_path / "b" / "talk.srt").read_text() != ""
-
-
-def test_a_checkpoint_says_how_to_install_tensorflow(folder, slim):
-    result = slim("transcribe", "--checkpoint_dir", folder / "run", folder / "talk.wav")
-    assert result.code == 2 and "pip install ." in result.err and "Traceback" not in result.err
 
 
 @pytest.mark.slow
@@ -114,7 +130,7 @@ def test_the_other_commands_say_so_too_and_a_slip_is_not_blamed_on_the_installat
         ("export", *run, "--export_dir", tmp_path / "export"),
         ("evaluate", *run, "--test_files", csv),
         ("audit", *run, "--train_files", csv, "--output", tmp_path / "suspects.csv"),
-        ("tune", *run, "--dev_files", csv),
+        ("speed", "--train_files", csv),
     ):
         result = slim(*words)
         assert result.code == 2 and "pip install ." in result.err, result.err
@@ -144,27 +160,28 @@ print(model.transcribe(sys.argv[2]).text, model.decoder.description, api.evaluat
 
 @pytest.mark.parametrize("name", ["model.onnx", "export.json", "trained_on.npz"])
 @pytest.mark.parametrize("kept_share", [None, 0, 0.5])
-def test_a_damaged_or_incomplete_export_is_refused(folder, cli, tmp_path, name, kept_share):
-    path = shutil.copytree(folder / "export", tmp_path / "export") / name
+def test_a_damaged_or_incomplete_export_is_refused(export, cli, tmp_path, name, kept_share):
+    path = shutil.copytree(export, tmp_path / "export") / name
     if kept_share is None:
         path.unlink()
     else:
         os.truncate(path, int(path.stat().st_size * kept_share))
-    result = cli("transcribe", "--checkpoint_dir", path.parent, folder / "talk.wav")
+    result = cli("transcribe", "--checkpoint_dir", path.parent, CLIP)
     assert (result.code, result.out) == (2, "") and "Copy " in result.err
 
 
-def test_flags_that_an_export_cannot_heed_are_refused_or_named(folder, cli, monkeypatch):
-    flags = ("transcribe", "--checkpoint_dir", folder / "export", folder / "talk.wav")
-    assert cli(*flags, "--device", "gpu").code == cli(*flags, "--n_hidden", 8).code == 2
+def test_flags_that_an_export_cannot_heed_are_refused_or_named(export, cli, monkeypatch, tmp_path):
+    flags = ("transcribe", "--checkpoint_dir", export, CLIP)
+    assert cli(*flags, "--device", "gpu").code == cli(*flags, "--n_hidden", 7).code == 2
     monkeypatch.setenv("DEEPSPEECH_TF_DEVICE", "gpu")  # as in the image
     result = cli(*flags, "--precision", "bfloat16")
     assert result.code == 0 and "No effect on an export: --precision" in result.err
-    assert "is an export" in cli("export", *flags[1:3], "--export_dir", folder / "again").err
+    assert "is an export" in cli("export", *flags[1:3], "--export_dir", tmp_path).err
     with pytest.raises(api.UserError, match="no Keras network"):
-        _ = api.load_model(folder / "export").network
+        _ = api.load_model(export).network
 
 
+@pytest.mark.slow
 def test_a_stream_of_an_export_ends_in_the_text_of_the_file(folder):
     model, (samples, _) = api.load_model(folder / "export"), soundfile.read(folder / "talk.wav", dtype="int16")
     stream, partials = model.stream(), set()

@@ -1,5 +1,6 @@
 """`align`: a long recording and its rough text to times."""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from deepspeech_tf.config.checkpoints import CheckpointOptions
 from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.devices import DeviceOptions
 from deepspeech_tf.config.features import FeatureOptions
+from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.console import log
 from deepspeech_tf.errors import UserError
@@ -23,15 +25,11 @@ _ALIGNMENT = files.Kind("alignment")
 
 
 def _listen(config: "Config", recording: str) -> tuple["Heard", "Alphabet"]:
-    from deepspeech_tf.decoding.greedy import GreedyDecoder
     from deepspeech_tf.inference.align_search import hear
-    from deepspeech_tf.inference.loading import runner_for
-    from deepspeech_tf.inference.transcription import Transcriber
+    from deepspeech_tf.inference.loading import transcriber_for
 
-    runner = runner_for(config)
-    alphabet = runner.spec.alphabet
-    model = Transcriber(runner, GreedyDecoder(alphabet))
-    return hear(model.logits(recording), alphabet, model.frame_s), alphabet
+    model = transcriber_for(dataclasses.replace(config, decoding=DecodingOptions(greedy=True)))
+    return hear(model.logits(recording), model.spec.alphabet, model.frame_s), model.spec.alphabet
 
 
 def _align(invocation: Invocation) -> None:
@@ -54,7 +52,7 @@ def _align(invocation: Invocation) -> None:
         files.require_replaceable(path, _ALIGNMENT, "output_dir")
     reading.require_audio(recording)
     merge_pairs(config.text.merge_characters)  # a malformed flag fails before the model runs
-    lines = read_text_lines(options.text, config.text.keep_characters)
+    lines = read_text_lines(options.text, config.text.keep_characters, None if options.text_checked else recording)
 
     heard, alphabet = _listen(config, recording)
     alignment = align(lines, heard, alphabet, config.text, options.max_duration_s)

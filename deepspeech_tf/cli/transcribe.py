@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import TYPE_CHECKING
 
 from deepspeech_tf import files
 from deepspeech_tf.cli.run import Command, Invocation
@@ -16,9 +14,6 @@ from deepspeech_tf.config.models import ModelOptions
 from deepspeech_tf.config.transcribe import TranscribeOptions
 from deepspeech_tf.console import count, log
 from deepspeech_tf.errors import ProtectedFile, UserError
-
-if TYPE_CHECKING:
-    from deepspeech_tf.inference.transcript import Transcript
 
 _TRANSCRIPT = files.Kind("transcript")
 _EXTENSIONS = {"text": "txt", "textgrid": "TextGrid"}  # where they differ from the format's name
@@ -54,26 +49,6 @@ def _may_write(target: Path) -> bool:
     return True
 
 
-def _formatted(result: "Transcript", output_format: str, audio: str, target: Path | None) -> str:
-    """What a person may go on to correct is marked as a draft, so that `import_corpus` can tell whether they did."""
-    from deepspeech_tf.inference import formats, transcript
-
-    if output_format == "json":
-        return transcript.to_json(result, audio)
-    if output_format == "text":
-        line = result.text + "\n"
-        return formats.as_draft(line, "text", [(None, result.text)], audio) if target else line
-    if output_format in formats.EXTENSIONS:
-        segments = [
-            formats.Segment(each.text, each.start_s, each.end_s, each.words, fmean(w.confidence for w in each.words))
-            for each in result.utterances
-        ]
-        return formats.annotation_text(output_format, segments, audio, target, result.duration_s, draft=True)
-    cues = list(transcript.cues(result))
-    subtitles = transcript.subtitles(cues, output_format)
-    return formats.as_draft(subtitles, output_format, [(cue.start_s, cue.text) for cue in cues], audio)
-
-
 def _transcribe(invocation: Invocation) -> None:
     from deepspeech_tf.data.audio import reading
 
@@ -87,6 +62,7 @@ def _transcribe(invocation: Invocation) -> None:
     pending = [name for name in inputs if not targets or _may_write(targets[name])]
     if not pending:
         raise UserError("Nothing was transcribed; see above.")
+    from deepspeech_tf.inference import formats
     from deepspeech_tf.inference.loading import transcriber_for
 
     transcriber = transcriber_for(invocation.config(), options.split_at_pauses)
@@ -95,7 +71,7 @@ def _transcribe(invocation: Invocation) -> None:
     failed = len(inputs) - len(pending)
     for name in pending:
         try:
-            output = _formatted(transcriber.transcribe(name), options.output_format, name, targets.get(name))
+            output = formats.draft_text(transcriber.transcribe(name), options.output_format, name, targets.get(name))
             if targets:
                 files.write_text(targets[name], output, _TRANSCRIPT)
                 log.info("Wrote %s.", targets[name])

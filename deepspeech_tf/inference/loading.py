@@ -31,16 +31,6 @@ from deepspeech_tf.inference.with_onnx import OnnxEvaluator, OnnxRunner
 _PUBLISHED_SHAPE = ClipShape(pause_s=1.5, lead_s=0.3, tail_s=0.3)  # as LibriSpeech's clips measure
 
 
-def runner_for(config: Config) -> Runner:
-    """The network alone."""
-    if export := sources.export_for_use(config):
-        return OnnxRunner(export, config.devices)
-    from deepspeech_tf.inference import with_keras
-
-    devices = with_keras.one_device(config.devices)
-    return with_keras.KerasRunner(*sources.load_for_use(config), devices)
-
-
 def transcriber_for(config: Config, split_at_pauses: bool = False) -> Transcriber:
     """Choose the device, and load the model and the decoder that the options name."""
     runner: Runner
