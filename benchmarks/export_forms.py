@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import sherpa_onnx
 from rapidfuzz.distance import Levenshtein
 
@@ -30,11 +32,11 @@ from deepspeech_tf.models.build import build_model
 FORMS = ("float32", "8-bit")
 
 
-def cer(truth, texts):
+def cer(truth: list[str], texts: list[str]) -> float:
     return sum(map(Levenshtein.distance, truth, texts)) / sum(map(len, truth))
 
 
-def in_sherpa(model, tokens, clips, rate):
+def in_sherpa(model: Path, tokens: Path, clips: list[np.ndarray], rate: int) -> Iterator[str]:
     recognizer = sherpa_onnx.OfflineRecognizer.from_omnilingual_asr_ctc(str(model), str(tokens))
     for samples in clips:
         stream = recognizer.create_stream()
@@ -43,7 +45,7 @@ def in_sherpa(model, tokens, clips, rate):
         yield " ".join(unicodedata.normalize("NFC", stream.result.text).split())
 
 
-def main(arguments, folder):
+def main(arguments: argparse.Namespace, folder: Path) -> None:
     spec, weights = load_for_use(Config.of(checkpoint_dir=arguments.run))
     rate, decoder = spec.features.audio_sample_rate, GreedyDecoder(spec.alphabet)
     rows = read_manifest(arguments.dev_file)[:: arguments.every]
@@ -75,7 +77,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
     parser.add_argument("dev_file")
-    parser.add_argument("--every", type=int, default=1, help="take only every so manyth clip")
+    parser.add_argument("--every", type=int, default=1, help="take only every Nth clip")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     parser.add_argument("--without_sherpa", action="store_true")
     with tempfile.TemporaryDirectory() as scratch:

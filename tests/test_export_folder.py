@@ -118,6 +118,7 @@ def test_a_model_of_another_rate_resamples_what_sherpa_hands_it(tmp_path, rate):
     assert "hears nothing above 8,000 Hz" in next(sherpa.limits(high))
 
 
+@slow
 def test_8_bits_that_are_worse_on_the_dev_set_give_way_to_the_exact_model(tmp_path, capsys):
     spec, weights, _ = random_model()
     # One weight to each unit, from an input that is always zero, leaves the others no precision.

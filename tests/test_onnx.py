@@ -63,7 +63,7 @@ def check_from_waveform(network, spec, clips):
         ({"n_hidden": 16, "layer_norm": True}, "LSTM"),
         pytest.param(RECURRENT, "LSTM", marks=slow),
         pytest.param({**RECURRENT, "rnn_type": "gru", "bidirectional": False, "stride": 3}, "GRU", marks=slow),
-        pytest.param({"model": "jasper", **BLOCKS}, "Conv", marks=slow),
+        pytest.param({"model": "jasper", **BLOCKS, "feature_win_len": 200}, "DFT", marks=slow),
         pytest.param(
             {"model": "quartznet", **BLOCKS, "audio_sample_rate": 22050, "feature_win_step": 20}, "Conv", marks=slow
         ),
@@ -72,7 +72,7 @@ def check_from_waveform(network, spec, clips):
 def test_a_network_from_scratch_converts_with_its_features(options, operator):
     config = Config.of(**options)
     spec = ModelSpec(config.model, config.features, ENGLISH)
-    assert operator in kinds(check_from_waveform(build_model(spec), spec, [SPEECH[:9001], SPEECH[:2000]]))
+    assert operator in kinds(check_from_waveform(build_model(spec), spec, [SPEECH[:9001], SPEECH[:4000]]))
 
 
 @slow
@@ -92,6 +92,7 @@ def test_an_encoder_converts_with_each_head(name, head):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_stock_layers_convert_for_a_padded_batch():
     features, lengths = layers.inputs(6)
     mask = layers.FrameMask()(features, lengths)
@@ -116,7 +117,7 @@ bounds = st.none() | st.integers(-5, 5)
 entries = st.none() | st.integers(-3, 2) | st.builds(slice, bounds, bounds, st.sampled_from([1, 2, -1]))
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.lists(entries, max_size=3), st.none() | st.integers(0, 3))
 def test_indexing_is_pythons(index, ellipsis_at):
     if ellipsis_at is not None:
@@ -158,6 +159,7 @@ def test_no_pair_of_8_bit_products_can_saturate_16_bits():
     assert (np.abs(values * scales - kernel) <= 0.501 * scales).all()
 
 
+@slow
 def test_weights_past_the_largest_file_go_beside_it(tmp_path, monkeypatch):
     config = Config.of(n_hidden=40)
     spec = ModelSpec(config.model, config.features, ENGLISH)

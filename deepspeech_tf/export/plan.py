@@ -116,6 +116,7 @@ def check_possible(options: ExportOptions, spec: ModelSpec, scorer_path: str) ->
     needed = tflite_bytes + (4 * num_weights if options.export_savedmodel else 0)
     if options.export_onnx:
         needed += num_weights * (1 if options.export_quantize else 4)
+        needed += Path(scorer_path).stat().st_size if Path(scorer_path).is_file() else 0
     if options.export_zip:
         needed += tflite_bytes + _checked_scorer_bytes(scorer_path)
     _check_space(Path(options.export_dir).absolute(), needed)
@@ -169,7 +170,7 @@ def _check_replaceable(options: ExportOptions, targets: Targets) -> None:
 
 def _check_onnx_replaceable(folder: Path, overwrite: bool, scorer_path: str) -> None:
     for path in (folder / name for name in ONNX_FILES):
-        if path.exists() and not (path.name == exported.SCORER_FILE and scorer_path and path.samefile(scorer_path)):
+        if path.exists() and not (path.name == exported.SCORER_FILE and path.resolve() == Path(scorer_path).resolve()):
             _check_file(path, overwrite or exported.holds_export(folder) or bool(files.recorded_kind(path)))
 
 

@@ -46,12 +46,13 @@ def restored(samples: tf.Tensor, rate: int) -> tf.Tensor:
     """samples [1, samples]: a clip as it is, or one that `standardized` gave -> the clip at its own level and `rate`.
 
     Most features depend on the level. Standardising turns a variance v into v / (v + epsilon), which still tells v.
-    No recording is mistaken for such a clip: none has that much power, or a mean of zero and such peaks.
+    Such a clip has a mean of zero, and more power or higher peaks than a recording can have.
     """
     wide = tf.cast(samples, tf.float64)
     mean, variance = tf.reduce_mean(wide), tf.reduce_mean(tf.square(wide))
-    is_quiet_one = (tf.reduce_max(tf.abs(wide)) > 2) & (tf.abs(mean) < 1e-6)
-    is_standardized = ((variance > _LOUDEST_VARIANCE) | is_quiet_one) & (variance < 1.01)
+    was_loud = (variance > _LOUDEST_VARIANCE) & (tf.abs(mean) < 1e-3)
+    was_quiet = (tf.reduce_max(tf.abs(wide)) > 2) & (tf.abs(mean) < 1e-6)
+    is_standardized = (was_loud | was_quiet) & (variance < 1.01)
     gain = tf.sqrt(_EPSILON / tf.maximum(1 - variance, _EPSILON / _LOUDEST_VARIANCE))
     samples *= tf.cast(tf.where(is_standardized, gain, 1), tf.float32)
     if rate == RATE:

@@ -4,16 +4,21 @@ While `fused` is in force, each of these is traced as one op: TensorFlow's own, 
 """
 
 import contextlib
+import inspect
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.data.features import EXTRACTORS, power_graph
 from deepspeech_tf.ops.recurrent import FastGRU, FastLSTM
 
 PLACEHOLDER = "PyFuncStateless"  # an op with any inputs and outputs, and a text attribute. It is never run
 
+_LONGEST_BASIS = 2048  # samples. A longer window takes the runtime's FFT
 _stock_layer_norm, _stock_tensordot = keras.layers.LayerNormalization.call, tf.tensordot
 
 
@@ -42,6 +47,17 @@ def _layer_norm(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
 def _tensordot(a: tf.Tensor, b: tf.Tensor, axes: Any) -> tf.Tensor:
     """Keras's dense layers call it."""
     return tf.matmul(a, b) if axes == [[-1], [0]] and b.shape.rank == 2 else _stock_tensordot(a, b, axes)
+
+
+def _power(windows: tf.Tensor, fft_size: int) -> tf.Tensor:
+    """As two products, which beat the runtime's FFT. It computes their basis on loading, so the file stays small."""
+    if fft_size > _LONGEST_BASIS:
+        return power_graph(windows, fft_size)
+    [times] = operator("Identity", [tf.range(windows.shape[-1], dtype=tf.float32)], [windows.shape[-1:]])
+    steps = tf.cast(times, tf.int32)[:, None] * tf.range(fft_size // 2 + 1) % fft_size
+    circle = np.exp(2j * np.pi * np.arange(fft_size) / fft_size).astype(np.complex64)
+    real, imaginary = (tf.matmul(windows, tf.gather(part, steps)) for part in (circle.real, circle.imag))
+    return tf.square(real) + tf.square(imaginary)
 
 
 # TensorFlow's functions would fold a dilated convolution's frames into the batch.
@@ -102,7 +118,9 @@ def _stock_recurrent(layer: Any, sequences: Any, initial_state: Any = None, mask
 
 @contextlib.contextmanager
 def fused() -> Iterator[None]:
-    replacements = [
+    feature_modules = {inspect.getmodule(kind) for kind in EXTRACTORS.values()}
+    replacements: list[tuple[Any, str, Any]] = [
+        *((module, "power_graph", _power) for module in feature_modules if hasattr(module, "power_graph")),
         (tf, "tensordot", _tensordot),
         (tf.nn, "gelu", _gelu),
         (tf.nn, "convolution", _convolution),
