@@ -26,6 +26,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 # What each peer's Python needs, and the packages whose versions are recorded.
 INSTALLS = {
     "pytorch": (("torch==2.13.0", "numpy"), ("torch",)),
+    "transformers": (("transformers==5.27.1", "torch==2.13.0", "numpy"), ("torch", "transformers")),
     "coqui": (("coqui-stt-training==1.4.0", "stt==1.4.0", "protobuf<3.21"), ("coqui-stt-training", "tensorflow")),
 }
 
@@ -41,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("corpus", type=Path, help="AN4's folder, with train.csv and alphabet.txt")
     parser.add_argument("--coqui_python", help="a Python that has " + ", ".join(INSTALLS["coqui"][0]))
     parser.add_argument("--python37", help="or a Python 3.7, with which to install those under --work")
+    parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work", help="for logs and JSON")
+
+
+def add_transformers_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("corpus", type=Path, help="a folder with train.csv, dev.csv and alphabet.txt")
+    packages = " ".join(INSTALLS["transformers"][0])
+    parser.add_argument("--torch_python", help=f"a Python after `pip install {packages}`. Else one is made in --work")
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work", help="for logs and JSON")
 
 
