@@ -3,9 +3,10 @@
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.models.layers import Dense, LayerNorm, Shape, ZeroPadded, serializable, zero_padded
-from deepspeech_tf.ops import native
+from deepspeech_tf.models.layers import Activate, Dense, LayerNorm, Shape, ZeroPadded, serializable, zero_padded
+from deepspeech_tf.ops import native, stages
 from deepspeech_tf.ops.convolution import Filter
+from deepspeech_tf.ops.cpu import attention, normalization
 
 # Attention stays within windows of 30 s, so that time and memory grow in step with a longer clip.
 WINDOW_FRAMES = 1500
@@ -59,6 +60,7 @@ class Attention(keras.layers.Layer):
     def __init__(self, heads: int, distances: tuple[int, int] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.heads, self.distances = heads, distances
+        self.embeddings: Any = None
 
     def build(self, query_shape: Shape) -> None:
         if self.distances:
@@ -66,6 +68,9 @@ class Attention(keras.layers.Layer):
             self.embeddings = self.add_weight(shape, "zeros", name="embeddings")
 
     def call(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        if stages.usable(query):
+            stage = attention.stage(key, value, lengths, self.heads, WINDOW_FRAMES, self.distances, self.embeddings)
+            return stages.run([stage], query)[0]
         batch, frames, width = tf.shape(query)[0], tf.shape(query)[1], query.shape[-1]
         window = tf.minimum(frames, WINDOW_FRAMES)
         padding, depth = -frames % window, width // self.heads
@@ -157,6 +162,9 @@ class InstanceNorm(keras.layers.Layer):
         self.beta = self.add_weight(x_shape[-1:], "zeros", name="beta", autocast=False)
 
     def call(self, x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        if stages.usable(x):
+            valid = tf.sequence_mask(lengths, tf.shape(x)[1])
+            return stages.run([normalization.stage_by_clip(x, valid, self.gamma, self.beta, self.epsilon)], x)[0]
         mask = tf.expand_dims(tf.sequence_mask(lengths, tf.shape(x)[1], tf.float32), 1)
         weights = mask / tf.maximum(tf.reduce_sum(mask, axis=2, keepdims=True), 1.0)
         centred = tf.cast(x, tf.float32)
@@ -194,6 +202,9 @@ class Parts:
 
     def norm(self, part: str, x: Any) -> Any:
         return LayerNorm(epsilon=self.epsilon, name=self.name(part))(x)
+
+    def activate(self, x: Any, activation: str) -> Any:
+        return Activate(activation)(x)
 
     def attention(
         self,

@@ -132,23 +132,21 @@ class W2vBert(Encoder):
         return parts.finish(x, lengths)
 
     def _convolution(self, parts: "Parts", x: Any) -> Any:
-        from deepspeech_tf.backend import keras
         from deepspeech_tf.models.transformer import GroupedConv
 
         x = parts.norm("conv_module.layer_norm", x)
-        x = keras.ops.glu(parts.dense("conv_module.pointwise_conv1", x, 2 * self.width, use_bias=False))
+        x = parts.dense("conv_module.pointwise_conv1", x, 2 * self.width, "glu", use_bias=False)
         name = parts.name("conv_module.depthwise_conv")
         x = GroupedConv(self.conv_size, self.width, self.conv_size - 1, use_bias=False, name=name)(x, parts.lengths)
-        x = keras.activations.get(self.activation)(parts.norm("conv_module.depthwise_layer_norm", x))
+        x = parts.activate(parts.norm("conv_module.depthwise_layer_norm", x), self.activation)
         return parts.dense("conv_module.pointwise_conv2", x, self.width, use_bias=False)
 
     def _adapter(self, parts: "Parts", name: str, x: Any, lengths: Any) -> tuple[Any, Any]:
-        from deepspeech_tf.backend import keras
         from deepspeech_tf.models.layers import ZeroPadded, strided
 
         def halved(branch: str) -> Any:
             normalized = ZeroPadded()(parts.norm(f"{name}.{branch}_layer_norm", x), lengths)
-            return keras.ops.glu(parts.padded_conv(f"{name}.{branch}_conv", normalized, 2 * self.width, 3, 2))
+            return parts.activate(parts.padded_conv(f"{name}.{branch}_conv", normalized, 2 * self.width, 3, 2), "glu")
 
         shorter = strided(lengths, 2)
         y = halved("residual") + parts.attention(f"{name}.self_attn", halved("self_attn"), self.heads, shorter)

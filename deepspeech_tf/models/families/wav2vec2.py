@@ -120,6 +120,7 @@ class Wav2Vec2(Encoder):
 
     def front_end(self, feature_size: int) -> "Stage":
         from deepspeech_tf.backend import keras
+        from deepspeech_tf.models.layers import LayerNorm
         from deepspeech_tf.models.transformer import GroupedConv, InstanceNorm, Parts
 
         parts = Parts("front_end", feature_size, self.epsilon)
@@ -130,14 +131,14 @@ class Wav2Vec2(Encoder):
             lengths = keras.ops.maximum((lengths - size) // stride + 1, 0)
             name = parts.name(f"{number}.layer_norm")
             if self.norm_every_conv:
-                x = keras.layers.LayerNormalization(epsilon=1e-5, name=name)(x)
+                x = LayerNorm(epsilon=1e-5, name=name)(x)
             elif number == 0:
                 x = InstanceNorm(1e-5, name=name)(x, lengths)
-            x = keras.activations.gelu(x)
+            x = parts.activate(x, "gelu")
         x = parts.dense("projection", parts.norm("layer_norm", x) if self.norm_projection else x, self.width)
         size = self.position_size
         positions = GroupedConv(size, self.position_groups, size // 2, name=parts.name("positions"))
-        x += keras.activations.gelu(positions(x, lengths))
+        x += parts.activate(positions(x, lengths), "gelu")
         return parts.finish(x if self.pre_norm else parts.norm("last_norm", x), lengths)
 
     def block(self, name: str, with_tail: bool) -> "Stage":

@@ -101,13 +101,12 @@ class Whisper(Encoder):
         return 2
 
     def front_end(self, feature_size: int) -> "Stage":
-        from deepspeech_tf.backend import keras
         from deepspeech_tf.models.layers import strided
         from deepspeech_tf.models.transformer import Parts, Positions
 
         parts = Parts("front_end", feature_size, self.epsilon)
-        x = keras.activations.gelu(parts.padded_conv("conv1", parts.x, self.width, 3, 1))
-        x = keras.activations.gelu(parts.padded_conv("conv2", x, self.width, 3, 2))
+        x = parts.activate(parts.padded_conv("conv1", parts.x, self.width, 3, 1), "gelu")
+        x = parts.activate(parts.padded_conv("conv2", x, self.width, 3, 2), "gelu")
         x = Positions(self.positions, name=parts.name("embed_positions"))(x)
         return parts.finish(x, strided(parts.lengths, 2))
 

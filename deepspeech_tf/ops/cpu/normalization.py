@@ -219,3 +219,26 @@ def stage(
         weights,
         [mask, *(tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed) if rate else (0, 0)), *moments],
     )
+
+
+def _stacked(results: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    groups = zip(*results, strict=True)
+    return [np.stack(each, out=native.empty((len(each), *each[0].shape), each[0].dtype)) for each in groups]
+
+
+def stage_by_clip(x: tf.Tensor, mask: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> Stage:
+    """Instance norm: each clip of x [clips, frames, channels] is a batch of its own."""
+    settings = _Settings(float(epsilon), -math.inf, math.inf, 0.0, 1.0, math.inf, False, False)
+
+    def forward(x: Any, gamma: Any, beta: Any, mask: Any) -> list[np.ndarray]:
+        return _stacked([_forward(settings, x[n], gamma, beta, mask[n], 0, 0) for n in range(len(x))])
+
+    def backward(_: bool, dy: Any, x: Any, gamma: Any, beta: Any, mask: Any, *outputs: Any) -> list[np.ndarray]:
+        def of_clip(n: int) -> list[np.ndarray]:
+            return _backward(settings, True, dy[n], x[n], gamma, beta, mask[n], 0, 0, *(each[n] for each in outputs))
+
+        dx, *d_weights = _stacked([of_clip(n) for n in range(len(x))])
+        return [dx, *(each.sum(axis=0) for each in d_weights)]
+
+    moments = tf.TensorSpec([None, x.shape[2]])
+    return Stage(forward, backward, [tf.TensorSpec.from_tensor(x), moments, moments], [gamma, beta], [mask])
