@@ -169,6 +169,8 @@ OWN_WRITERS = {
     "devices/machine.py": "a setting in /proc",
     "export/write.py": "its staging folder; an earlier export is moved, never deleted",
     "export/saved_model.py": "the staging folder",
+    "export/folder.py": "the staging folder",
+    "checkpoints/exported.py": "a buffer in memory",
     "checkpoints/original/tf1.py": "a temporary folder",
     "checkpoints/archive.py": "members of an archive that the caller has opened",
     "checkpoints/pretrained/base.py": "members of an archive that it has opened through the mechanism",

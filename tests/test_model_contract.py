@@ -231,7 +231,7 @@ def tflite_log_probabilities(path, spec, all_samples):
 def test_export_equals_the_checkpoint(run, cli, clips, tmp_path):
     result = cli("export", "--checkpoint_dir", run.folder, "--export_dir", tmp_path, "--export_quantize", "false")
     assert result.code == 0, result.err
-    tflite, folder, card = map(Path, result.out.splitlines())
+    tflite, folder, card, *_ = map(Path, result.out.splitlines())
     silent_end = np.pad(speech(clips)[:4000], (0, 2000))
     sounds = [speech(clips, 1), silent_end, speech(clips)[: run.spec.features.window_samples], speech(clips)]
     expected = [run.logits(samples) for samples in sounds]
@@ -252,7 +252,8 @@ def test_export_equals_the_checkpoint(run, cli, clips, tmp_path):
 
 @pytest.mark.slow
 def test_int8_tflite_is_close_and_runs_as_its_card_says(run, clips, tmp_path, monkeypatch, capsys):
-    tflite, card = export_model(run.spec, run.weights, ExportOptions(str(tmp_path), export_savedmodel=False))
+    options = ExportOptions(str(tmp_path), export_onnx=False, export_savedmodel=False)
+    tflite, card = export_model(run.spec, run.weights, options)
     samples, _ = soundfile.read(clips / "0.wav", dtype="float32")  # to the last bit what the card reads
     expected = tf.nn.log_softmax(run.logits(samples)).numpy()
     [found] = tflite_log_probabilities(tflite, run.spec, [samples])

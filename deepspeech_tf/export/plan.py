@@ -81,7 +81,8 @@ def check_export(options: ExportOptions, spec: ModelSpec, scorer_path: str = "")
         return
     options = check_possible(options, spec, scorer_path)
     if not suits_old_clients(spec):
-        log.info("%s", old_clients_notice(spec))
+        if options.export_tflite or options.export_savedmodel:
+            log.info("%s", old_clients_notice(spec))
         for flag in _CLIENT_FLAGS:
             if getattr(options, flag) != getattr(ExportOptions(), flag):
                 log.warning("--%s has no effect, since it is for those clients.", flag)
