@@ -15,6 +15,7 @@ from helpers import DATA, SHARED, needs_shared
 RATE = 16000
 TIME = np.arange(24 * RATE) / RATE
 DEFAULT = ClipShape()
+CLICK = 3 * np.hanning(12)
 
 
 @functools.cache
@@ -54,6 +55,9 @@ NOISES = {
     "hum, then hiss": lambda: np.where(TIME % 6 < 3, hum(60), hiss() / 10),
     "switched on and off": lambda: hiss() * (abs(TIME - 10) < 4),
     "clicks": lambda: hiss(dbfs=-40) + 9 * (np.arange(len(TIME)) % 11111 == 0),
+    "clicks in pairs": lambda: (
+        hiss(dbfs=-40) + np.convolve(np.isin(np.arange(len(TIME)) % 20000, (0, 1500)), CLICK, "same")
+    ),
 }
 
 

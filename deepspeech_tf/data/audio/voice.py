@@ -15,6 +15,7 @@ _STEADY_S = 0.8  # what keeps its level for this long is background
 _RISE_DB = 4.5  # above the background, which steady noise seldom reaches by chance
 _FRAME_RISE_DB = 10  # the same for one frame, without smoothing
 _CONTRAST_DB = 6.5  # between the rises of two bands. Noise that swells and fades lifts them all alike
+_HELD_S = 0.08  # a vowel keeps a band raised for this long, without smoothing, and clicks do not
 _ECHO_DB, _ECHO_S = 40, 0.3  # what is so much fainter than a sound so near is its echo
 _NEAR_S = 0.7  # a sound counts only if a voice is so near
 _CLEAR_DB, _HIDDEN_S_PER_DB = 28, 0.012  # where speech rises by less, noise hides the faint ends of its words
@@ -59,9 +60,11 @@ def speech_runs(power: np.ndarray) -> list[Span]:
     rises_db = level_db - background_db
     rise_db, loudest_db = rises_db.max(axis=1), level_db.max(axis=1)
     is_voice = ((rises_db > _RISE_DB).sum(axis=1) > 1) & (np.ptp(rises_db, axis=1) > _CONTRAST_DB)
+    frame_rises_db = 10 * np.log10(power + _SILENCE) - background_db
+    is_voice &= ndimage.minimum_filter1d(frame_rises_db, frames_in(_HELD_S), axis=0).max(axis=1) > _RISE_DB
     is_echo = loudest_db < highest_within(_ECHO_S, loudest_db) - _ECHO_DB
     is_speech = (rise_db > _RISE_DB) & ~is_echo & highest_within(_NEAR_S, is_voice)
-    is_marked = (10 * np.log10(power + _SILENCE) - background_db).max(axis=1) > _FRAME_RISE_DB
+    is_marked = frame_rises_db.max(axis=1) > _FRAME_RISE_DB
     hidden_s = np.maximum(0, _CLEAR_DB - highest_within(_NEAR_S, rise_db)) * _HIDDEN_S_PER_DB
     smear, runs = frames_in(_SMOOTHING_S) // 2, []
     for start, end in _merged(np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2).tolist()):
