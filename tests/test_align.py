@@ -296,18 +296,18 @@ def test_only_the_corrected_part_of_a_draft_is_placed(tmp_path, output_format, s
     lines = read_for_recording(tmp_path, separator.join(said) if separator else content)
     result = alignment.align(lines, speak(said)[0], ENGLISH, TextOptions(), 20)
     [corrected] = result.placed
-    assert " ".join(said[12].split()[:3]) in corrected.text
+    assert corrected.text in said[12] and len(corrected.text) >= min(30, len(said[12]))
     assert {each.problem for each in result.passages} == {"", alignment.DRAFT}
 
 
 def test_a_persons_text_may_share_a_line_with_a_draft_or_be_older_than_it(tmp_path):
     said = sentences(30, 1)
     drafted(tmp_path, [said[0], *(f"{each} zuzu" for each in said[1:])])
-    assert not any(line.untouched for line in read_for_recording(tmp_path, "\n".join(said)))
+    assert not any(line.is_draft for line in read_for_recording(tmp_path, "\n".join(said)))
     os.utime(tmp_path / "talk.txt", (1e9, 1e9))
     drafted(tmp_path, said)
     assert not any(
-        line.untouched for line in read_text_lines(str(tmp_path / "talk.txt"), "", str(tmp_path / "talk.wav"))
+        line.is_draft for line in read_text_lines(str(tmp_path / "talk.txt"), "", str(tmp_path / "talk.wav"))
     )
 
 
@@ -355,6 +355,10 @@ def test_the_command_writes_clips_that_train_accepts_and_lists_the_rest(cli, run
     problems = csv.DictReader((tmp_path / "out/talk.problems.csv").read_text().splitlines())
     assert {row["problem"]: row["line"] for row in problems} == {alignment.UNTRANSCRIBED: "", alignment.NOT_FOUND: "2"}
     assert cli("check_data", "--train_files", "out/talk.csv", "--alphabet_config_path", run / "alphabet.txt").code == 0
+
+    assert cli("transcribe", "--checkpoint_dir", run, "--output_dir", "drafts", "talk.wav").code == 0
+    words = ("align", "--checkpoint_dir", run, "--text", "drafts/talk.txt", "--output_dir", "of_draft", "talk.wav")
+    assert "a model's draft" in cli(*words).err and cli(*words, "--text_checked").code == 0
 
     (tmp_path / "out/talk.csv").write_text("corrected")
     again = cli("align", "--checkpoint_dir", run, "--text", "talk.txt", "--output_dir", "out", "talk.wav")

@@ -24,7 +24,7 @@ from deepspeech_tf.data.importers.sidecars import read_subtitles, read_textgrid
 from deepspeech_tf.data.manifests.csv import read_csv
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference import formats
-from deepspeech_tf.inference.transcript import Word
+from deepspeech_tf.inference.transcript import Transcript, Word
 from helpers import DATA, SHARED, needs_shared
 
 SETS = ("train", "dev", "test")
@@ -490,7 +490,7 @@ def test_deleting_its_mark_accepts_an_utterance_and_joining_two_does_not(run):
 def test_a_copied_text_draft_is_known_but_an_older_text_of_the_same_words_is_a_persons(run):
     record("in/talk.wav")
     os.utime(write("in/talk.txt", "un deux\n"), (1e9, 1e9))
-    content = formats.as_draft("un deux\n", "text", [(None, "un deux")], "in/talk.wav")
+    content = formats.draft_text(Transcript("un deux", (), 8), "text", "in/talk.wav", Path("talk.txt"))
     run()
     write("in/talk.txt", content)
     assert "a model's draft" in run(code=2)

@@ -13,6 +13,7 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import regex
 
@@ -29,9 +30,13 @@ _MOST_WORDS_SOUGHT = 200  # in one utterance
 # With the space before it. Utterances in Chinese or Japanese may meet between any two characters.
 _WORD = regex.compile(r" ?(?:[\p{Line_Break=ID}\p{Line_Break=CJ}]|[^ \p{Line_Break=ID}\p{Line_Break=CJ}]+)")
 _LEAST_SHARE_UNTOUCHED = 0.1  # of a text that began as a draft. A person's own has a few of the same utterances
-_CORRECTED = "\0"
 
 Cue = tuple[float | None, str]  # when an utterance starts (None in plain text), and its text
+
+
+class Part(NamedTuple):
+    text: str
+    is_untouched: bool
 
 
 def _words(transcript: str) -> list[str]:
@@ -115,42 +120,40 @@ def remembered(media: str | Path, cues: Iterable[Cue], source: Path) -> set[str]
     return marks
 
 
-def plain(transcript: str) -> str:
-    """What a mark is the checksum of."""
-    return " ".join(_words(transcript))
-
-
-def _only_marked(running_text: str, marks: Collection[str]) -> str:
-    """Blanks out all but the marked utterances, wherever in the `plain` text they start, and the spaces beside them."""
-    if mark(running_text) in marks:
-        return running_text
+def _marked(words: Sequence[str], marks: Collection[str]) -> list[bool]:
+    """Which words lie in a marked utterance, wherever it starts. Each word has the space before it."""
+    if mark("".join(words)) in marks:
+        return [True] * len(words)
     checksums = {int(each.removeprefix("draft-"), 16) for each in marks}
-    words = _WORD.findall(running_text)
-    encoded, kept, marked_until = [word.encode(errors="replace") for word in words], [], 0
-    for first, word in enumerate(words):
+    letters = ["".join(_words(word)).encode(errors="replace") for word in words]
+    plain = [b" " + own if own and word[0] == " " else own for word, own in zip(words, letters, strict=True)]
+    marked, marked_until = [], 0
+    for first, word in enumerate(plain):
         checksum = 0
-        for end, part in enumerate([encoded[first].lstrip(), *encoded[first + 1 : first + _MOST_WORDS_SOUGHT]], 1):
-            if (checksum := zlib.crc32(part, checksum)) in checksums:
-                marked_until = max(marked_until, first + end)
-        kept.append(word if first < marked_until else re.sub("[^ ]", _CORRECTED, word))
-    return "".join(kept)
+        for length, part in enumerate([word.lstrip(), *plain[first + 1 : first + _MOST_WORDS_SOUGHT]], 1):
+            if (checksum := zlib.crc32(part, checksum)) in checksums and word:
+                marked_until = max(marked_until, first + length)
+        marked.append(first < marked_until)
+    return marked
 
 
-def untouched_parts(lines: Sequence[str], content: str, source: Path, media: str | Path) -> list[str]:
-    """Each of the lines of the file `source` as `plain` text, with only what is left of a model's draft of `media`.
+def untouched_parts(lines: Sequence[str], content: str, source: Path, media: str | Path) -> list[list[Part]]:
+    """Divides each line of the file `source` where what is left of a model's draft of `media` begins and ends.
 
     The draft's utterances are found however the lines divide them. `content` is that of the file, for its marks.
     """
-    plain_lines = [*map(plain, lines)]
     if files.recorded_kind(source) == "transcript":
-        return plain_lines
-    own_marks = marks_in(content)
-    stored = ({each for _, each in draft} for draft, is_earlier in _stored(media, source) if is_earlier)
-    running_text = " ".join(filter(None, plain_lines))
-    versions = [_only_marked(running_text, marks) for marks in ([own_marks] if own_marks else stored)]
-    closest = min(versions, key=lambda version: version.count(_CORRECTED), default="")
-    letters = closest.replace(" ", "")
-    if not own_marks and letters.count(_CORRECTED) >= (1 - _LEAST_SHARE_UNTOUCHED) * len(letters):
-        return [""] * len(lines)
-    starts = itertools.accumulate((len(line) + 1 if line else 0 for line in plain_lines), initial=0)
-    return [closest[start : start + len(line)] for start, line in zip(starts, plain_lines, strict=False)]
+        return [[Part(line, True)] for line in lines]
+    line_words = [_WORD.findall(f" {line}") for line in lines]
+    words = [word for each in line_words for word in each]
+    if own_marks := marks_in(content):
+        marked = _marked(words, own_marks)
+    else:
+        stored = ({each for _, each in draft} for draft, is_earlier in _stored(media, source) if is_earlier)
+        marked = max((_marked(words, marks) for marks in stored), key=sum, default=[])
+        if sum(marked) < _LEAST_SHARE_UNTOUCHED * len(words):
+            return [[Part(line, False)] for line in lines]
+    flags = iter(marked)
+    runs = (itertools.groupby(each, lambda _: next(flags)) for each in line_words)
+    parts = ([Part("".join(run).strip(), is_marked) for is_marked, run in each] for each in runs)
+    return [[part for part in each if _words(part.text)] for each in parts]

@@ -28,11 +28,7 @@ class Line:
     number: int  # in the file, where it begins
     text: str
     speaker: str = ""
-    untouched: str = ""  # what is left in it of a model's draft
-
-    def is_draft(self, part: str) -> bool:
-        """Whether a model wrote all of this part of the line's text."""
-        return bool(words := self.untouched and drafts.plain(part)) and words in self.untouched
+    is_draft: bool = False  # a model wrote it, and nobody has changed it
 
 
 def read_text_lines(path: str, marks_that_spell: str = "", recording: str | None = None) -> list[Line]:
@@ -59,15 +55,23 @@ def read_text_lines(path: str, marks_that_spell: str = "", recording: str | None
         raise UserError(f"{path} holds no words. Pass the text of the recording as --text.")
     if names := [*dict.fromkeys(line.speaker for line in lines if line.speaker)]:
         log.info("Took these for the names of speakers, which are not spoken: %s.", ", ".join(names[:10]))
-    if recording is None:
-        return lines
-    parts = drafts.untouched_parts([line.text for line in lines], content, Path(path), recording)
-    if any(parts) and parts == [drafts.plain(line.text) for line in lines]:
+    return lines if recording is None else _with_drafts_marked(lines, path, content, recording)
+
+
+def _with_drafts_marked(lines: list[Line], path: str, content: str, recording: str) -> list[Line]:
+    """One changed word makes a short line a person's. In running text, it does so only for its own utterance."""
+    divided, marked = drafts.untouched_parts([line.text for line in lines], content, Path(path), recording), []
+    for line, parts in zip(lines, divided, strict=True):
+        if len(line.text) > _LONGEST_LINE:
+            marked += [replace(line, text=part.text, is_draft=part.is_untouched) for part in parts]
+        else:
+            marked.append(replace(line, is_draft=all(part.is_untouched for part in parts)))
+    if all(line.is_draft for line in marked):
         raise UserError(
             f"{path} is a model's draft that nobody has corrected. A model that is trained or scored on such text "
             "looks better than it is. Correct it, or if you have checked all of it, add --text_checked."
         )
-    return [replace(line, untouched=part) for line, part in zip(lines, parts, strict=True)]
+    return marked
 
 
 def _subtitle_lines(path: str, content: str) -> list[Line]:

@@ -266,7 +266,7 @@ def _passages(
         yield from untranscribed(range(covered, span.start))
         covered, transcript = span.stop, speller.rules.apply(passage.text)
         problem = speller.problem(passage.text, transcript) or (DIFFERS if _differs(clip) else "")
-        if line.is_draft(passage.text):
+        if line.is_draft:
             yield timed(replace(passage, problem=DRAFT), span)
         else:
             yield timed(replace(passage, problem=problem, transcript=transcript, words=_words(clip, heard)), span)

@@ -89,7 +89,7 @@ def draft_text(result: Transcript, output_format: str, media: str, output: Path 
 
 
 def as_draft(content: str, output_format: str, cues: Sequence[drafts.Cue], media: str | Path) -> str:
-    """Make a model's text, SRT or WebVTT known as a draft. Returns the content to write in its place."""
+    """Make a model's SRT or WebVTT known as a draft. Returns the content to write in its place."""
     drafts.remember(media, cues)
     if output_format != "vtt" or not cues:
         return content
