@@ -143,11 +143,19 @@ def test_8_bits_take_a_quarter_and_change_little():
     exact = convert_network(keras.Model((features, lengths), (x, lengths + 0)))
     rounded = quantize(exact)
     assert len(as_file(rounded)) < 0.27 * len(as_file(exact))
-    products = {"DynamicQuantizeMatMul": 1, "MatMulIntegerToFloat": 2, "DynamicQuantizeLSTM": 1, "MatMul": 0}
+    products = {"DynamicQuantizeMatMul": 3, "DynamicQuantizeLSTM": 1, "MatMul": 0}
     assert {kind: kinds(rounded)[kind] for kind in products} == products
     inputs = {"features": np.random.default_rng(0).normal(size=(1, 40, 128)).astype(np.float32), "lengths": [40]}
     found, expected = (exported.open_session(as_file(each), 1).run(None, inputs)[0][:, 0] for each in (rounded, exact))
     assert 0 < verify.difference(found, expected) < 0.05
+
+
+def test_a_loud_frame_costs_the_others_no_precision():
+    dense, x = keras.layers.Dense(256), np.random.default_rng(0).normal(size=(9, 256)).astype(np.float32)
+    x[0], x[1] = 1000 * x[0], 0
+    expected = dense(x).numpy()
+    [found] = quantize(convert(lambda x: {"y": dense(x)}, [tf.TensorSpec([None, 256], name="x")])).runner(1)({"x": x})
+    assert ((found - expected).std(axis=1) <= 0.02 * expected.std(axis=1)).all() and (found != expected).any()
 
 
 def test_no_pair_of_8_bit_products_can_saturate_16_bits():

@@ -1,7 +1,5 @@
 """Round a graph's weights to 8 bits, and multiply in 8 bits where that pays."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
 from onnx import helper
@@ -11,30 +9,25 @@ from deepspeech_tf.export.onnx.graph import RUNTIME_DOMAIN, Graph
 _FEWEST_WEIGHTS = 1024  # a smaller tensor stays as it is
 # Rounding a small product's inputs saves little, and the first and last layers, which are small, suffer most from it.
 _FEWEST_FOR_PRODUCT, _SHARE_OF_LARGEST = 256 * 256, 1 / 8
+_FEWEST_CHANNELS = 128  # that a convolution gives. With fewer, laying out its windows takes longer than their product
 _OUTPUT_AXES = {"Conv": 0, "GRU": 1, "LSTM": 1}  # of an operator's weights, unless it is the last
 
 
 def quantize(exact: Graph) -> Graph:
     """The inputs of a large product are rounded as it runs. Other weights are widened to float32 on loading."""
-    graph, biases = exact.without_nodes(), _biases(exact)
+    graph = exact.without_nodes()
     large = {
         name: array
         for name in exact.weights
         if (array := exact.constants[name]).size >= _FEWEST_WEIGHTS and array.squeeze().ndim > 1
     }
     fewest = max([_FEWEST_FOR_PRODUCT, *(_SHARE_OF_LARGEST * array.size for array in large.values())])
-    done: set[str] = set()
     for node in exact.nodes:
-        if node.output[0] in done:
-            continue
         kernel = large.get(node.input[1], np.zeros(0)) if len(node.input) > 1 else np.zeros(0)
         pays = kernel.size >= fewest
         if pays and node.op_type == "MatMul" and kernel.ndim == 2:
-            addition = biases.get(node.output[0])
-            bias = ["", addition.input[1]] if addition else []
-            inputs = [node.input[0], *_kernel(graph, kernel), *bias]
-            done.update(_emit(graph, addition or node, "DynamicQuantizeMatMul", inputs, RUNTIME_DOMAIN).output)
-        elif pays and node.op_type == "Conv" and _is_over_time(node):
+            _emit(graph, node, "Identity", [_product(graph, node.input[0], kernel)])
+        elif pays and node.op_type == "Conv" and len(kernel) >= _FEWEST_CHANNELS and _is_over_time(node):
             _convolution(graph, node, kernel)
         elif pays and node.op_type == "LSTM":
             _lstm(graph, node)
@@ -44,17 +37,6 @@ def quantize(exact: Graph) -> Graph:
             _emit(graph, node, node.op_type, inputs, node.domain).attribute.extend(node.attribute)
     graph.prune()
     return graph
-
-
-def _biases(graph: Graph) -> dict[str, onnx.NodeProto]:
-    """The tensors that serve only to have a bias added -> that addition."""
-    uses = Counter(name for node in graph.nodes for name in node.input)
-    additions = (node for node in graph.nodes if node.op_type == "Add" and uses[node.input[0]] == 1)
-    return {node.input[0]: node for node in additions if _is_vector(graph.constants.get(node.input[1]))}
-
-
-def _is_vector(array: np.ndarray | None) -> bool:
-    return array is not None and array.ndim == 1 and array.size > 1
 
 
 def _emit(graph: Graph, node: onnx.NodeProto, kind: str, inputs: list[str], domain: str = "") -> onnx.NodeProto:
@@ -86,8 +68,17 @@ def rounded_kernel(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _rounded(kernel, np.maximum(np.abs(kernel).max(axis=0), pairs.max(axis=0, initial=0)))
 
 
-def _kernel(graph: Graph, kernel: np.ndarray) -> list[str]:
-    return [graph.constant(each) for each in rounded_kernel(kernel)]
+def _product(graph: Graph, x: str, kernel: np.ndarray) -> str:
+    """The runtime rounds all of x with one scale, so a few loud frames would leave the others no precision.
+
+    So each frame is divided by its own peak first.
+    """
+    highest, lowest = (graph.add(kind, x, [-1]) for kind in ("ReduceMax", "ReduceMin"))
+    peaks = graph.add("Max", highest, graph.add("Neg", lowest), 1e-20)
+    level = graph.add("Mul", x, graph.add("Reciprocal", peaks))
+    return graph.add(
+        "Mul", graph.add("DynamicQuantizeMatMul", level, *rounded_kernel(kernel), domain=RUNTIME_DOMAIN), peaks
+    )
 
 
 def _attributes(node: onnx.NodeProto) -> dict:
@@ -107,13 +98,11 @@ def _convolution(graph: Graph, node: onnx.NodeProto, kernel: np.ndarray) -> None
     x = graph.add("Transpose", node.input[0], perm=[0, 2, 3, 1])  # which undoes the one before it
     if "auto_pad" in given:
         x = graph.add("Pad", x, [0, 0, (size - 1) // 2, 0, 0, 0, size // 2, 0])
-    x, scale, zero = graph.add("DynamicQuantizeLinear", x, outputs=3)
     frames = graph.add("Gather", graph.add("Shape", x), 2)
     starts = graph.add("Range", 0, graph.add("Sub", frames, size - 1), given["strides"][1])
     windows = graph.add("Gather", x, graph.add("Add", graph.add("Unsqueeze", starts, [1]), np.arange(size)), axis=2)
     rows = graph.add("Reshape", windows, [0, 0, 0, kernel.size // outputs])
-    values, scales = _kernel(graph, kernel.transpose(2, 3, 1, 0).reshape(-1, outputs))
-    y = graph.add("MatMulIntegerToFloat", rows, values, scale, scales, zero, domain=RUNTIME_DOMAIN)
+    y = _product(graph, rows, kernel.transpose(2, 3, 1, 0).reshape(-1, outputs))
     graph.nodes.append(helper.make_node("Transpose", [y], node.output, perm=[0, 3, 1, 2]))
 
 
