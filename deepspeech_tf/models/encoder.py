@@ -51,11 +51,11 @@ class Encoder(Family):
     renames: ClassVar[Sequence[tuple[str, str]]]
 
     head: str = option(
-        "conv",
-        "what lies between the encoder and the output layer. linear: nothing.",
-        choices=("conv", "lstm", "gru", "linear"),
+        "gated",
+        "what lies between the encoder and the output layer. gated, conv: convolutions. linear: nothing.",
+        choices=("gated", "conv", "lstm", "gru", "linear"),
     )
-    head_layers: int = option(4, "convolutions, or two-directional recurrent layers.", minimum=1, maximum=32)
+    head_layers: int = option(6, "convolutions, or two-directional recurrent layers.", minimum=1, maximum=32)
     head_width: int = option(256, "width of the head.", minimum=2, maximum=4096)
     head_inputs: int = option(9, "the head reads the mean of so many top layers.", minimum=1, maximum=128)
 
@@ -182,9 +182,9 @@ class Encoder(Family):
 
 
 def _normalized(x: Any) -> Any:
-    from deepspeech_tf.backend import keras
+    from deepspeech_tf.models.layers import LayerNorm
 
-    return keras.layers.LayerNormalization(epsilon=1e-5, center=False, scale=False, dtype=_policy_of(x))(x)
+    return LayerNorm(epsilon=1e-5, center=False, scale=False, dtype=_policy_of(x))(x)
 
 
 def _policy_of(x: Any) -> str:

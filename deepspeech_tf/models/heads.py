@@ -1,15 +1,16 @@
 """The small network that is trained on top of a pretrained encoder."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
-from deepspeech_tf.models.layers import FastGRU, FastLSTM, Shape, serializable
+from deepspeech_tf.models.layers import Activate, Dense, Dropout, FastGRU, FastLSTM, LayerNorm, Shape, serializable
 from deepspeech_tf.models.transformer import GroupedConv
 from deepspeech_tf.ops.dropout import dropout_factors
 
 # Without this head start for the blank, CTC on a frozen encoder settles on some letter as its filler.
 BLANK_BIAS = 4.0
-_KERNEL_FRAMES = 5
 # A frozen encoder's outputs are the same in every epoch, so the head gets its variety from these.
 _INPUT_DROPOUT_FACTOR, _MASKED_SHARE_FACTOR, _MASK_FRAMES = 3.0, 2.5, 5  # the factors are of --dropout_rate
 
@@ -35,27 +36,49 @@ class InputNoise(keras.layers.Layer):
         return x_shape
 
 
+def _gated(x: Any, lengths: Any, number: int) -> Any:
+    """A conformer's convolution module (Gulati and others, 2020), without its batch norm."""
+    width = x.shape[-1]
+    x = Dense(2 * width, "glu", name=f"head.gate_{number}")(x)
+    x = Activate("silu")(_depthwise(x, lengths, number, frames=9))
+    return Dense(width, name=f"head.pointwise_{number}")(x)
+
+
+def _separable(x: Any, lengths: Any, number: int) -> Any:
+    return Dense(x.shape[-1], "gelu", name=f"head.pointwise_{number}")(_depthwise(x, lengths, number, frames=5))
+
+
+def _depthwise(x: Any, lengths: Any, number: int, frames: int) -> Any:
+    return GroupedConv(frames, x.shape[-1], frames // 2, name=f"head.depthwise_{number}")(x, lengths)
+
+
+def _two_directional(recurrent: Any, x: Any, lengths: Any, number: int) -> Any:
+    width, x = x.shape[-1], keras.ops.transpose(x, (1, 0, 2))
+    forward = recurrent(width, name=f"head.forward_{number}")(x, lengths=lengths)[0]
+    backward = recurrent(width, reverse=True, name=f"head.backward_{number}")(x, lengths=lengths)[0]
+    return keras.ops.transpose(forward + backward, (1, 0, 2))
+
+
+_BLOCKS: dict[str, Callable[[Any, Any, int], Any]] = {
+    "gated": _gated,
+    "conv": _separable,
+    "lstm": functools.partial(_two_directional, FastLSTM),
+    "gru": functools.partial(_two_directional, FastGRU),
+}
+
+
 def build(kind: str, input_width: int, width: int, depth: int, dropout_rate: float) -> keras.Model:
     """(x [batch, frames, input_width], lengths) -> [batch, frames, width]."""
     encoded = keras.Input((None, input_width), dtype=keras.config.dtype_policy().compute_dtype)
     lengths = keras.Input((), dtype="int32")
     if kind == "linear":
-        return keras.Model((encoded, lengths), keras.layers.Dropout(dropout_rate)(encoded), name="head")
+        return keras.Model((encoded, lengths), Dropout(dropout_rate)(encoded), name="head")
 
     def norm(name: str) -> Any:
-        return keras.layers.LayerNormalization(epsilon=1e-5, name=f"head.{name}")
+        return LayerNorm(epsilon=1e-5, name=f"head.{name}")
 
     dropped, masked = (min(factor * dropout_rate, 0.6) for factor in (_INPUT_DROPOUT_FACTOR, _MASKED_SHARE_FACTOR))
-    x = keras.layers.Dense(width, name="head.projection")(InputNoise(dropped, masked, _MASK_FRAMES)(encoded))
+    x = Dense(width, name="head.projection")(InputNoise(dropped, masked, _MASK_FRAMES)(encoded))
     for number in range(1, depth + 1):
-        y = norm(f"norm_{number}")(x)
-        if kind == "conv":
-            y = GroupedConv(_KERNEL_FRAMES, width, _KERNEL_FRAMES // 2, name=f"head.depthwise_{number}")(y, lengths)
-            y = keras.layers.Dense(width, "gelu", name=f"head.pointwise_{number}")(y)
-        else:
-            y, recurrent = keras.ops.transpose(y, (1, 0, 2)), FastLSTM if kind == "lstm" else FastGRU
-            forward = recurrent(width, name=f"head.forward_{number}")(y, lengths=lengths)[0]
-            backward = recurrent(width, reverse=True, name=f"head.backward_{number}")(y, lengths=lengths)[0]
-            y = keras.ops.transpose(forward + backward, (1, 0, 2))
-        x += keras.layers.Dropout(dropout_rate)(y)
+        x += Dropout(dropout_rate)(_BLOCKS[kind](norm(f"norm_{number}")(x), lengths, number))
     return keras.Model((encoded, lengths), norm("norm")(x), name="head")
