@@ -78,9 +78,16 @@ def _bootstrap(clip_errors: ArrayLike, clip_lengths: ArrayLike, groups: ArrayLik
     statistics = np.abs(drawn.sum(-1) / lengths.sum() - rate) / _standard_error(drawn, lengths, within)
 
     # A few deviations show nothing of the tails, so the result is never bolder than Student's t.
-    error = float(_standard_error(errors, lengths, within))
-    margin = error * max(np.quantile(statistics, 0.95), stdtrit(count - 1, 0.975))
-    p_value = max(np.mean(statistics >= abs(rate) / error), 2 * stdtr(count - 1, -abs(rate) / error))
+    critical = max(np.quantile(statistics, 0.95), stdtrit(count - 1, 0.975))
+
+    # If one speaker says most, the mean of the groups' rates is surer than the pooled rate, and an interval that
+    # reaches all of that mean's own is wide enough.
+    rates = errors / lengths
+    error_of_mean = np.sqrt(max(rates.var(ddof=1), np.mean(within / lengths)) / count)
+    estimates = [(0, _standard_error(errors, lengths, within)), (abs(rates.mean() - rate), error_of_mean)]
+    margin = min(offset + critical * error for offset, error in estimates)
+    distance = max(max(0, abs(rate) - offset) / error for offset, error in estimates)
+    p_value = max(np.mean(statistics >= distance), 2 * stdtr(count - 1, -distance))
     return rate, float(margin), float(p_value)
 
 

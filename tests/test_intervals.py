@@ -29,6 +29,12 @@ def test_few_and_unequal_speakers_are_covered_95_times_in_100(clips):
     assert 0.92 <= np.mean([low <= 0.3 <= high for low, high in found]) <= 0.98
 
 
+def test_a_speaker_who_says_most_widens_the_interval_no_further_than_the_others_call_for():
+    errors, lengths = [1600, *[12, 18] * 10], [4000, *[50] * 20]  # 40% for the first, and 30% for the rest
+    low, high = intervals.interval(errors, lengths, range(21))
+    assert 0.25 < low < 0.3 and high > 0.4
+
+
 def test_no_errors_is_no_proof_of_none_and_a_rate_may_exceed_1():
     assert intervals.interval([0] * 10, [10] * 10, range(10)) == pytest.approx((0, 0.04), abs=0.01)  # Wilson's is 0.037
     low, high = intervals.interval([12, 19, 15, 11, 18, 15], [10] * 6, range(6))
