@@ -53,33 +53,45 @@ def test_a_new_word_is_spelt_as_the_known_ones_are(tmp_path):
     assert decoder.decode(misheard("jumping", "jumpinq")) == "jumping"
 
 
-def test_a_wide_beam_finds_what_trying_every_path_finds(tmp_path):
+def without_pairs(path):
+    """Makes it a scorer as the earlier release wrote it."""
+    path.write_bytes(path.read_bytes().partition(b"LETPAIR1")[0])
+
+
+@pytest.mark.parametrize("has_pairs", [True, False])
+def test_a_wide_beam_finds_what_trying_every_path_finds(tmp_path, has_pairs):
     alphabet = Alphabet(tuple(" ab"))
     path, model = make_scorer(tmp_path, ["a ab", "ab ba a", "aa"], alphabet, arpa_order=3, closed_vocabulary=False)
+    if not has_pairs:
+        without_pairs(path)
     weights = {"lm_alpha": 0.7, "lm_beta": 1.5, "lm_letter_alpha": 0.2, "lm_letter_beta": 0.4, "lm_unknown": -1.0}
     decoder = decoder_for(path, alphabet, beam_width=2000, hot_words="bb:2,b a:1.5,a:-0.5", **weights)
-    entries = model_entries(model)
+    entries, scorer, temperature = model_entries(model), decoder.scorer, 2 if has_pairs else 1
 
     def language_score(text):
         score, words, letters = 0.0, ("<s>",), ("<s>", " ")
         for word in text.split():
-            spelt = 1.0
+            spelt, corrected = 1.0, 0.0
             for letter in word + " ":
                 letters += (letter,)
-                spelt *= 10 ** looked_up(decoder.scorer.letters, letters)
+                probability = 10 ** looked_up(scorer.letters, letters)
+                pair = 10 ** looked_up(scorer.pairs.ngrams, letters) if has_pairs else 1
+                spelt, corrected = spelt * probability, corrected + min(math.log(probability / pair**0.5), 2)
             share = math.exp(-1) * 10 ** (backed_off(entries, (*words, "<unk>")) - entries["<unk>",][0])
             words += (word if (word,) in entries else "<unk>",)
             listed = 10 ** backed_off(entries, words) if (word,) in entries else 0
-            score += 0.7 * math.log(listed + share * spelt) + 1.5 + 0.2 * math.log(spelt) + 0.4 * (len(word) + 1)
+            score += 0.7 * math.log(listed / spelt + share) + 1.5 + (0.7 + 0.2) * corrected + 0.4 * (len(word) + 1)
         padded = " " + text + ("" if text.endswith(" ") else " ")
         for name, boost in {" bb ": 2, " b a ": 1.5, " a ": -0.5}.items():
-            score += boost * sum(padded.startswith(name, start) for start in range(len(padded)))
+            score += temperature * boost * sum(padded.startswith(name, start) for start in range(len(padded)))
         return score
 
     for seed in range(6):
         probs = np.random.default_rng(seed).dirichlet(np.ones(4), 5)
-        totals = text_probabilities(probs, alphabet)
-        score, text = max((math.log(total) + language_score(text), text) for text, total in totals.items())
+        totals = text_probabilities(probs ** (1 / temperature), alphabet)
+        score, text = max(
+            (temperature * math.log(total) + language_score(text), text) for text, total in totals.items()
+        )
         best = searched(decoder, np.log(probs))
         assert (alphabet.decode(best.labels), best.score) == (text, pytest.approx(score, abs=1e-3))
 
@@ -133,13 +145,14 @@ def test_a_packaged_arpa_file_can_spell(cli, tmp_path):
 
 def test_damaged_letters_are_refused_or_decoded_without_a_crash(scorer, tmp_path):
     content, start = scorer.read_bytes(), load_scorer(str(scorer), ENGLISH).letters_at
-    for cut in (start + 8, start + 120, len(content) - 1):
+    pairs = content.index(b"LETPAIR1")
+    for cut in (start + 8, start + 120, pairs - 1, pairs + 3, pairs + 20, len(content) - 1):
         with pytest.raises(UserError, match="cannot be read as a scorer"):
             read_scorer(content[:cut], "lm")
     random, decoded = np.random.default_rng(0), 0
     for number in range(40):
         damaged = np.frombuffer(content, np.uint8).copy()
-        damaged[random.integers(start + 100, len(content), 8)] = random.integers(0, 256, 8)
+        damaged[random.integers(start + 100, len(content), 5)] = random.integers(0, 256, 5)
         damaged.tofile(path := tmp_path / str(number))
         try:
             decoded += isinstance(decoder_for(path).decode(spoken("the cat sat")), str)
@@ -153,7 +166,7 @@ def test_a_hot_word_wins_a_close_call_and_only_as_a_whole_word(scorer, with_scor
     path = scorer if with_scorer else ""
     logits = misheard("the kat sat", "the cat sat")
     assert decoder_for(path).decode(logits) == "the cat sat"
-    assert decoder_for(path, hot_words="Anna, Kat:12").decode(logits) == "the kat sat"
+    assert decoder_for(path, hot_words="Anna, Kat:9").decode(logits) == "the kat sat"
     assert decoder_for(path, hot_words="ka:12,katy:12").decode(misheard("the kat", "the cat") * 2) == "the cat"
     assert decoder_for(path, hot_words="kat").decode(spoken("the dog sat")) == "the dog sat"
 
@@ -193,6 +206,13 @@ def test_the_descent_finds_a_minimum_within_its_bounds():
     found = tuning.descend(lambda *point: (((point - target) / scales) ** 2).sum(), start, low, high, 80)
     assert found[1] >= 0
     assert (abs(found - target.clip(low, high)) < 0.8 * scales).all()
+
+
+def test_weights_move_only_as_far_as_the_evidence_for_them():
+    steady, lucky = np.tile([1, 0, 1, -1], 250), np.r_[4, np.zeros(29)]
+    assert tuning.trust(steady) > 0.9
+    assert 0 < tuning.trust(lucky) < 0.15
+    assert tuning.trust(-steady) == tuning.trust(np.zeros(5)) == 0
 
 
 def test_a_runs_scorer_is_kept_only_while_it_helps(tmp_path):

@@ -21,9 +21,10 @@ class Weights(NamedTuple):
     unknown: float = 0.0
 
 
-# What `tune` finds for small texts lies around these.
+# What `tune` finds for small texts lies around these. `unknown` is added to the share that the text suggests.
 CLOSED_WEIGHTS = Weights(0.5, 1.0)
-OPEN_WEIGHTS = Weights(0.5, 0.0, 0.15, 1.0)
+OPEN_WEIGHTS = Weights(0.85, -1.5, 0.3, 0.8, -1.0)
+CHARACTER_WEIGHTS = Weights(0.5, 0.0, 0.15, 1.0)  # for any scorer that can spell, but has no model of pairs
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,16 @@ class ScorerOptions:
     )
     default_alpha: float | None = option(
         None,
-        f"Weight of the language model, stored in the scorer. Default: {OPEN_WEIGHTS.alpha:g}, or "
-        f"{CLOSED_WEIGHTS.alpha:g} with --closed_vocabulary.",
+        f"Weight of the language model, stored in the scorer. Default: {OPEN_WEIGHTS.alpha:g}; "
+        f"{CHARACTER_WEIGHTS.alpha:g} for a scorer of characters; {CLOSED_WEIGHTS.alpha:g} with --closed_vocabulary.",
         minimum=0,
         maximum=MAX_WEIGHT,
         aliases=("lm_alpha",),
     )
     default_beta: float | None = option(
         None,
-        f"Bonus for each word, stored in the scorer. Default: {OPEN_WEIGHTS.beta:g}, or {CLOSED_WEIGHTS.beta:g} with "
-        "--closed_vocabulary.",
+        f"Bonus for each word, stored in the scorer. Default: {OPEN_WEIGHTS.beta:g}; {CHARACTER_WEIGHTS.beta:g} for a "
+        f"scorer of characters; {CLOSED_WEIGHTS.beta:g} with --closed_vocabulary.",
         minimum=-MAX_WEIGHT,
         maximum=MAX_WEIGHT,
         aliases=("lm_beta",),

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from deepspeech_tf.data.alphabet import Alphabet
+
+NBest = list[tuple[float, list[int]]]  # scores and labels, the best first
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,20 @@ class Hypothesis:
     labels: tuple[int, ...]
     frames: tuple[int, ...]
     score: float | None = None  # of beam search: what DeepSpeech calls the confidence
-    # The score and labels of the best few results, this one included. Call it before the search is fed again.
-    n_best: Callable[[], list[tuple[float, list[int]]]] = field(default=list, compare=False, repr=False)
+    # The best few results, this one included. Call it before the search is fed again.
+    n_best: Callable[[], NBest] = field(default=list, compare=False, repr=False)
+
+
+class Stretch(NamedTuple):
+    """A part of a hypothesis."""
+
+    labels: slice
+    frames: slice
+
+
+class Opinion(NamedTuple):
+    bonus: float  # what the scorer added for a stretch's labels
+    rivals: NBest  # the best readings of its frames
 
 
 class Search(ABC):
@@ -63,6 +78,10 @@ class Decoder(ABC):
         It is 0 if only short ones were, such as any text holds. So any other result is worth telling the user.
         """
         return 0
+
+    def reconsider(self, logits: np.ndarray, labels: Sequence[int], stretches: Sequence[Stretch]) -> list[Opinion]:
+        """The scorer's opinion of each of these parts of a result. Empty if there is no scorer."""
+        return []
 
     def text(self, hypothesis: Hypothesis) -> str:
         return " ".join(self.alphabet.decode(hypothesis.labels).split())

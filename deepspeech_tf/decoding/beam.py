@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from deepspeech_tf.config.scorer import Weights
 from deepspeech_tf.console import count
 from deepspeech_tf.data.alphabet import Alphabet
 from deepspeech_tf.decoding import kernels, spacing
-from deepspeech_tf.decoding.base import Decoder, Hypothesis, Search
+from deepspeech_tf.decoding.base import Decoder, Hypothesis, NBest, Opinion, Search, Stretch
 from deepspeech_tf.decoding.hot_words import automaton
 from deepspeech_tf.decoding.lexicon import free_lexicon, scorer_lexicon, word_shapes
 from deepspeech_tf.decoding.lm import kenlm
@@ -29,6 +29,8 @@ _SETTLE_EVERY, _OPEN_FRAMES, _OPEN_LABELS = 100, 500, 50
 
 # A search that can write any word needs no label that is less likely than this, and no prefix that far behind.
 _LEAST_LOG_PROB, _MARGIN = -9.0, 14.0
+
+_STRETCH_WIDTH = 16  # of the search that reconsiders one word
 
 
 def _model(binary: kenlm.KenlmBinary | None, alpha: float, beta: float) -> kernels.LanguageModel:
@@ -53,6 +55,8 @@ class BeamDecoder(Decoder):
         self._cutoff_prob, self._cutoff_top_n = cutoff_prob, cutoff_top_n
         self.weights = weights or (scorer.weights if scorer else Weights(0.0, 0.0))
         self.lexicon = scorer_lexicon(scorer, alphabet) if scorer else free_lexicon(alphabet)
+        if scorer and scorer.pairs:  # its weights are larger by about this factor, and a boost must match them
+            self._hot_words = {name: boost * scorer.pairs.temperature for name, boost in self._hot_words.items()}
         self._hot = automaton(self._hot_words, alphabet)
         self._shapes, self._letters = np.zeros((0, 0), np.int32), np.zeros(0, np.int32)
 
@@ -94,17 +98,23 @@ class BeamDecoder(Decoder):
     def _scoring(self) -> kernels.Scoring:
         scorer, weights, space = self.scorer, self.weights, self.alphabet.space
         letters = _model(scorer.letters if scorer else None, weights.letter_alpha, weights.letter_beta)
+        pairs = scorer.pairs if scorer and self.can_spell else None
+        pair_model = _model(pairs.ngrams, pairs.share, 0) if pairs else _model(None, 0, 0)
+        most_bonus = weights.letter_beta if self.can_spell else weights.beta
+        if pairs:
+            most_bonus += (weights.alpha + weights.letter_alpha) * kernels.MOST_LETTER_SCORE
         boost = max([0.0, *self._hot_words.values()])
         return kernels.Scoring(
             self.lexicon.first_arcs,
             self.lexicon.arcs,
             _model(scorer.ngrams if scorer else None, weights.alpha, weights.beta),
-            kernels.Speller(letters, self._letters, self._shapes, float(weights.unknown)),
+            kernels.Speller(letters, pair_model, self._letters, self._shapes, float(weights.unknown)),
             self._hot,
             -1 if space is None else space,
-            most_label_bonus=float(max(weights.letter_beta if self.can_spell else weights.beta, 0) + boost),
+            most_label_bonus=float(max(most_bonus, 0) + boost),
             least_log_prob=_LEAST_LOG_PROB - boost if self.can_spell else -np.inf,
             margin=_MARGIN + boost if self.can_spell else np.inf,
+            temperature=pairs.temperature if pairs else 1.0,
         )
 
     def variant(self, weights: Weights, width: int, closed: bool = False) -> "BeamDecoder":
@@ -140,6 +150,21 @@ class BeamDecoder(Decoder):
 
     def start(self) -> "BeamSearch":
         return BeamSearch(self)
+
+    def reconsider(self, logits: np.ndarray, labels: Sequence[int], stretches: Sequence[Stretch]) -> list[Opinion]:
+        """Each is searched alone, after the labels before it. The beam of a whole clip holds few rivals of one word."""
+        if self.scorer is None:
+            return []
+        prefixes, work = self.empty.repeat(len(labels) + 1), kernels.Workspace.of(1, self.alphabet.blank)
+        kernels.follow_labels(prefixes, np.array(labels, np.int32), self.scoring, work)
+        narrow, opinions = self.variant(self.weights, _STRETCH_WIDTH), []
+        narrow.spacing_check = None
+        for stretch in stretches:
+            narrow.empty = prefixes[stretch.labels][:1]
+            search = narrow.start()
+            search.feed(logits[stretch.frames])
+            opinions.append(Opinion(float(prefixes["bonus"][1:][stretch.labels].sum()), search.n_best()))
+        return opinions
 
     def unknown_words(self, transcripts: Iterable[str]) -> Counter[str]:
         return Counter() if self.can_spell else self.lacking_words(transcripts)
@@ -242,9 +267,9 @@ class BeamSearch(Search):
         index, score = kernels.best_ending(self._beam[: self._size], self._decoder.scoring, self._work)
         steps = self._steps[self._path(index)]
         labels = (*self._settled_labels, *steps["label"].tolist())
-        return Hypothesis(labels, (*self._settled_frames, *steps["frame"].tolist()), score, self._n_best)
+        return Hypothesis(labels, (*self._settled_frames, *steps["frame"].tolist()), score, self.n_best)
 
-    def _n_best(self, most: int = 64) -> list[tuple[float, list[int]]]:
+    def n_best(self, most: int = 64) -> NBest:
         scoring, labels = self._decoder.scoring, self._steps["label"]
         scores = [kernels.best_ending(self._beam[at : at + 1], scoring, self._work)[1] for at in range(self._size)]
         order = np.argsort(scores)[::-1][:most].tolist()

@@ -13,6 +13,7 @@ from deepspeech_tf.compiling import compiled
 from deepspeech_tf.decoding.lm.ngrams import MAX_ORDER
 
 UNKNOWN_LOG_PROB = -1000.0  # DeepSpeech's, for a word that the model lacks
+MOST_LETTER_SCORE = 2.0  # of a letter whose pair is rare. The bound lets the search skip hopeless labels
 
 # A label sequence in the beam. Scores are natural logarithms, and include the language model's.
 PREFIX = np.dtype(
@@ -51,7 +52,8 @@ class Speller(NamedTuple):
     """What lets the search leave the lexicon. `shapes` is empty for a closed vocabulary."""
 
     letters: LanguageModel
-    numbers: np.ndarray  # [labels]: each one's number in that model
+    pairs: LanguageModel  # of two letters; its alpha is the share of it that is divided out, which may be 0
+    numbers: np.ndarray  # [labels]: each one's number in both models
     shapes: np.ndarray  # [shapes, labels] -> the next shape. A word starts and ends at 0, and -1 forbids the label
     unknown: float  # ln of the letters' model's share in a word's probability
 
@@ -77,6 +79,7 @@ class Scoring(NamedTuple):
     most_label_bonus: float  # that a label can get without ending a word
     least_log_prob: float  # a label that is less likely in a frame is not tried there
     margin: float  # a prefix that is so far behind the best leaves the beam
+    temperature: float  # at which the alignments of a prefix are summed
 
 
 @compiled
@@ -193,9 +196,11 @@ def has_ngram(model: LanguageModel, words: np.ndarray) -> bool:
 
 
 @compiled
-def _log_add(one: float, other: float) -> float:
+def _log_add(one: float, other: float, temperature: float) -> float:
     larger, smaller = max(one, other), min(one, other)
-    return larger + math.log1p(math.exp(smaller - larger)) if smaller > larger - 30 else larger
+    if smaller <= larger - 30:
+        return larger
+    return larger + temperature * math.log1p(math.exp((smaller - larger) / temperature))
 
 
 @compiled
@@ -246,12 +251,13 @@ class Workspace(NamedTuple):
     labels: np.ndarray  # those that are worth trying
     word_cache: np.ndarray  # most prefixes end alike, and so ask the models the same
     letter_cache: np.ndarray
+    pair_cache: np.ndarray
 
     @classmethod
     def of(cls, width: int, labels: int) -> "Workspace":
         candidate = [("score", np.float64), ("bonus", np.float64), ("source", np.int32), ("arc", np.int32)]
         slots = np.empty(4 << width.bit_length(), np.int32)
-        caches = np.zeros((2, 1024), [("key", np.int64), ("log_prob", np.float64)])
+        caches = np.zeros((3, 1024), [("key", np.int64), ("log_prob", np.float64)])
         return cls(np.empty(2 * width, PREFIX), np.empty(width, candidate), slots, np.empty(labels, np.int32), *caches)
 
 
@@ -279,6 +285,7 @@ def _follow(prefix: Any, label: int, scoring: Scoring, work: Workspace) -> float
 
     With a speller, a word adds alpha x ln (P(word | earlier words) + share x P(its letters | earlier letters)) + beta,
     and each letter adds the letters' own alpha x ln P + beta. The letters of an unfinished word stand in for it.
+    Both alphas also divide out a share of the probability of each pair of letters.
     """
     hot, words, speller = scoring.hot, scoring.words, scoring.speller
     before, prefix.hot_state = prefix.hot_state, hot.targets[prefix.hot_state, hot.columns[label]]
@@ -303,8 +310,10 @@ def _follow(prefix: Any, label: int, scoring: Scoring, work: Workspace) -> float
 
     letters, letter = speller.letters, speller.numbers[label]
     log_prob = _cached_log_prob(work.letter_cache, letters, prefix.letters, letter)
-    bonus += (words.alpha + letters.alpha) * log_prob + letters.beta
     prefix.spelt += log_prob
+    if speller.pairs.alpha:
+        log_prob -= speller.pairs.alpha * _cached_log_prob(work.pair_cache, speller.pairs, prefix.letters, letter)
+    bonus += (words.alpha + letters.alpha) * min(log_prob, MOST_LETTER_SCORE) + letters.beta
     _push(prefix.letters, letter)
     if prefix.shape == 0:
         # The share falls as the earlier words make a known word likelier, as the probability of <unk> does.
@@ -312,11 +321,20 @@ def _follow(prefix: Any, label: int, scoring: Scoring, work: Workspace) -> float
         alone = _weight(words.blocks, table.start, table.prob_bits, table.prob_bins) * math.log(10)
         gain = speller.unknown + _cached_log_prob(work.word_cache, words, prefix.context, np.int32(0)) - alone
         if word > 0:
-            gain = _log_add(gain, _cached_log_prob(work.word_cache, words, prefix.context, word) - prefix.spelt)
+            listed = _cached_log_prob(work.word_cache, words, prefix.context, word)
+            gain = _log_add(gain, listed - prefix.spelt, np.float64(1))
         bonus += words.alpha * gain + words.beta
         _push(prefix.context, word if word > 0 else np.int32(0))
         prefix.state, prefix.spelt = 0, 0.0
     return bonus
+
+
+@compiled
+def follow_labels(prefixes: np.ndarray, labels: np.ndarray, scoring: Scoring, work: Workspace) -> None:
+    """From `prefixes[0]`, give each later one the states and the bonus after one more of `labels`."""
+    for index in range(len(labels)):
+        prefixes[index + 1] = prefixes[index]
+        prefixes[index + 1].bonus = _follow(prefixes[index + 1], labels[index], scoring, work)
 
 
 @compiled
@@ -436,8 +454,8 @@ def advance(
                     if arriving > max(new.blank_score, new.label_score):  # the label is likelier to be here
                         new.step = _add_step(steps, used, parent.step, old.label, frame)
                         used += 1
-                    new.label_score = _log_add(new.label_score, arriving)
-            new.score = _log_add(new.blank_score, new.label_score)
+                    new.label_score = _log_add(new.label_score, arriving, scoring.temperature)
+            new.score = _log_add(new.blank_score, new.label_score, scoring.temperature)
             best = max(best, new.score)
         chosen, least = np.int64(0), best - scoring.margin
         for index in range(size):

@@ -22,7 +22,7 @@ from deepspeech_tf.decoding.spacing import count_words
 from deepspeech_tf.errors import ProtectedFile, UserError
 
 _FEWEST_WORDS, _HIGHEST_CER = 50, 0.6  # of the dev set
-_TRIALS = 48
+_SEARCH = TuneOptions(n_trials=48, lm_beta_min=-20, lm_beta_max=20)  # `train` has no flags to widen the range
 
 
 def tuned_for(path: Path) -> str:
@@ -66,7 +66,7 @@ def keep_if_it_helps(content: bytearray, path: Path, checkpoint: str, dev: tunin
     """Tune the scorer for the weights with the fingerprint `checkpoint`. It takes the place of any earlier one."""
     scorer = read_scorer(content, str(path))
     decoder = BeamDecoder(alphabet, OPEN_BEAM_WIDTH, scorer)
-    choice = tuning.choose(dev, decoder, TuneOptions(n_trials=_TRIALS))
+    choice = tuning.choose(dev, decoder, _SEARCH)
     figures = f"dev {choice.after} with it, and {choice.greedy} without"
     if not choice.helps:
         files.remove(path, KIND)

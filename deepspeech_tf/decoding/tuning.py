@@ -1,7 +1,8 @@
 """Choosing a scorer's weights on the dev set, from logits that are computed once.
 
 On a small dev set the count of errors is a staircase: many settings tie, and the lowest is often an accident of a
-clip or two. So we take the middle of the region where it is low.
+clip or two. So we take the middle of the region where it is low. Five weights can also fit the accidents of a whole
+dev set, so those move only as far as the evidence carries them.
 """
 
 import math
@@ -11,13 +12,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from rapidfuzz.distance import Levenshtein
 
-from deepspeech_tf.config.scorer import OPEN_WEIGHTS, Weights
+from deepspeech_tf.config.scorer import CHARACTER_WEIGHTS, OPEN_WEIGHTS, Weights
 from deepspeech_tf.config.tune import WEIGHT_TRIALS, TuneOptions
 from deepspeech_tf.console import log, progress
 from deepspeech_tf.decoding.base import Decoder
 from deepspeech_tf.decoding.beam import BeamDecoder
+from deepspeech_tf.decoding.edits import count_edits
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.devices.machine import usable_cores
 
@@ -31,6 +32,7 @@ _DIRECTIONS = np.array(
     [[0.2, 0, 0, 0.3, 0], [0, 1.0, 0, 0, 0], [0, 0, 0.15, 0.25, 0], [0, 0, 0, 0.5, 0], [0, 0, 0, 0, 1.5]]
 )
 _ROUND, _NARROWING = 12, 0.8
+_HALFWAY_EVIDENCE = 3.0  # a gain of so many standard errors moves the weights half of the way
 
 Clips = Sequence[tuple[str, np.ndarray]]  # each clip's transcript, and its logits [frames, classes]
 
@@ -62,17 +64,20 @@ def improves(rates: Rates, greedy: Rates, objective: str) -> bool:
     return rates.cer < greedy.cer if objective == "cer" else rates.wer < greedy.wer and rates.cer <= greedy.cer
 
 
-def _lengths(clips: Clips) -> np.ndarray:
-    return np.maximum(np.sum([(len(text.split()), len(text)) for text, _ in clips], axis=0), 1)
+def _edits(clips: Clips, decoder: Decoder) -> np.ndarray:
+    """[clips, the four fields of Edits]"""
+    with ThreadPoolExecutor(usable_cores()) as pool:  # the search releases the GIL
+        return np.array(list(pool.map(lambda clip: count_edits(clip[0], decoder.decode(clip[1])), clips)))
+
+
+def _shares(edits: np.ndarray) -> np.ndarray:
+    """[clips, 2]: what each clip adds to the WER and to the CER."""
+    return edits[:, :2] / np.maximum(edits[:, 2:].sum(axis=0), 1)
 
 
 def error_rates(clips: Clips, decoder: Decoder) -> Rates:
-    def errors(clip: tuple[str, np.ndarray]) -> tuple[int, int]:
-        reference, result = clip[0], decoder.decode(clip[1])
-        return Levenshtein.distance(reference.split(), result.split()), Levenshtein.distance(reference, result)
-
-    with ThreadPoolExecutor(usable_cores()) as pool:  # the search releases the GIL
-        return Rates(*(np.sum(list(pool.map(errors, clips)), axis=0) / _lengths(clips)).tolist())
+    edits = _edits(clips, decoder).sum(axis=0, keepdims=True)
+    return Rates(*_shares(edits)[0].tolist())
 
 
 def default_objective(decoder: BeamDecoder) -> str:
@@ -89,17 +94,24 @@ def choose(clips: Clips, decoder: BeamDecoder, options: TuneOptions, search_widt
     search_width = search_width or (_OPEN_SEARCH_WIDTH if decoder.can_spell else _CLOSED_SEARCH_WIDTH)
     greedy = error_rates(clips, GreedyDecoder(decoder.alphabet))
     # For both rates together, a tenth off one is worth as much as a tenth off the other.
-    both = 1 / np.maximum(greedy, 1e-3)
-    prices = _lengths(clips) * [objective == "wer", objective == "cer"] if objective else both
+    prices = 1 / np.maximum(greedy, 1e-3)
+    if objective:  # the cost is then a count of errors
+        lengths = np.sum([count_edits(text, text)[2:] for text, _ in clips], axis=0)
+        prices = lengths * [objective == "wer", objective == "cer"]
     clips = [(text, decoder.shortened(logits)) for text, logits in clips]
 
+    def clip_costs(*weights: float) -> np.ndarray:
+        return _shares(_edits(clips, decoder.variant(_rounded(*weights), search_width))) @ prices
+
     def cost_at(*weights: float) -> float:
-        return float(prices @ error_rates(clips, decoder.variant(_rounded(*weights), search_width)))
+        return round(float(clip_costs(*weights).sum()), 9)  # so that equal counts tie
 
     if decoder.can_spell:
-        start = min(old, OPEN_WEIGHTS._replace(unknown=old.unknown), key=lambda weights: cost_at(*weights))
+        default = OPEN_WEIGHTS if decoder.scorer and decoder.scorer.pairs else CHARACTER_WEIGHTS
         limits = np.array([*low, 0, -np.inf, -np.inf]), np.array([*high, np.inf, np.inf, np.inf])
-        new = _rounded(*descend(cost_at, np.array(start), *limits, trials))
+        start = np.clip(min(old, default._replace(unknown=old.unknown), key=lambda each: cost_at(*each)), *limits)
+        found = descend(cost_at, start, *limits, trials)
+        new = _rounded(*start + trust(clip_costs(*start) - clip_costs(*found)) * (found - start))
     else:
         new = _rounded(*find_middle(cost_at, low, high, trials))
     before, after = (error_rates(clips, decoder.variant(weights, decoder.width)) for weights in (old, new))
@@ -128,6 +140,12 @@ def descend(
         centre = points[costs <= np.quantile(costs, 1 / 3)].mean(axis=0)
         reach *= _NARROWING
     return centre
+
+
+def trust(gains: np.ndarray) -> float:
+    """From 0 to 1: how far to follow a change that gained this much on each clip."""
+    gain, variance = max(gains.sum(), 0), len(gains) * gains.var()
+    return float(gain**2 / (gain**2 + _HALFWAY_EVIDENCE**2 * variance)) if gain else 0.0
 
 
 def _warn_of_edges(weights: Weights, low: np.ndarray, high: np.ndarray) -> None:

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import regex
-from rapidfuzz.distance import Levenshtein
 
 from deepspeech_tf import files
 from deepspeech_tf.checkpoints.runlog import finite_or_null
 from deepspeech_tf.console import count
+from deepspeech_tf.decoding.edits import count_edits
 from deepspeech_tf.inference.details import Details, format_details
 
 # Letters of the scripts that put no space between words. The first class is Thai, Lao, Khmer, Burmese and their kin.
@@ -44,22 +44,9 @@ class ClipResult:
 
 
 def score_clip(name: str, reference: str, result: str, loss: float, trained_on: bool = False) -> ClipResult:
-    words = reference.split()
-    char_distance = Levenshtein.distance(reference, result)
-    word_distance = Levenshtein.distance(words, result.split())
-    return ClipResult(
-        wav_filename=name,
-        src=reference,
-        res=result,
-        loss=loss,
-        char_distance=char_distance,
-        char_length=len(reference),
-        word_distance=word_distance,
-        word_length=len(words),
-        cer=char_distance / max(1, len(reference)),
-        wer=word_distance / max(1, len(words)),
-        trained_on=trained_on,
-    )
+    edits = count_edits(reference, result)
+    cer, wer = edits.char_distance / max(1, edits.char_length), edits.word_distance / max(1, edits.word_length)
+    return ClipResult(name, reference, result, loss, **edits._asdict(), cer=cer, wer=wer, trained_on=trained_on)
 
 
 @dataclass(frozen=True)

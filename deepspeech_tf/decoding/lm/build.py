@@ -2,7 +2,14 @@
 
 from deepspeech_tf import files
 from deepspeech_tf.config.data import TextOptions
-from deepspeech_tf.config.scorer import CLOSED_WEIGHTS, LARGE_TEXT_WORDS, OPEN_WEIGHTS, ScorerOptions, Weights
+from deepspeech_tf.config.scorer import (
+    CHARACTER_WEIGHTS,
+    CLOSED_WEIGHTS,
+    LARGE_TEXT_WORDS,
+    OPEN_WEIGHTS,
+    ScorerOptions,
+    Weights,
+)
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet, typed_alphabet
 from deepspeech_tf.decoding.lm import arpa, letters
@@ -16,8 +23,11 @@ from deepspeech_tf.errors import UserError
 _ARPA_UNKNOWN = -4.0  # an ARPA file does not say how often its text met a new word
 
 
-def _weights(options: ScorerOptions, unknown: float) -> Weights:
-    weights = CLOSED_WEIGHTS if options.closed_vocabulary else OPEN_WEIGHTS._replace(unknown=unknown)
+def _weights(options: ScorerOptions, speller: letters.Models, unknown: float) -> Weights:
+    weights = CLOSED_WEIGHTS
+    if speller.letters:
+        weights = OPEN_WEIGHTS if speller.pairs else CHARACTER_WEIGHTS
+        weights = weights._replace(unknown=round(weights.unknown + unknown, 3))
     typed = {"alpha": options.default_alpha, "beta": options.default_beta}
     return weights._replace(**{name: value for name, value in typed.items() if value is not None})
 
@@ -34,9 +44,9 @@ def from_corpus(
         prune_count = 1
     model = estimate(corpus.words, corpus.tokens, options.arpa_order, prune_count, quiet)
     hides_sentences = prune_count or options.arpa_order < TELLING_ORDER or alphabet.bytes_mode
-    speller = None if options.closed_vocabulary else letters.of_text(corpus.words, corpus.tokens, alphabet)
-    weights = _weights(options, letters.unknown_share(corpus.tokens))
-    return model, write_scorer(model, alphabet, weights, corpus.sentence_hashes if hides_sentences else None, speller)
+    speller = letters.Models() if options.closed_vocabulary else letters.of_text(corpus.words, corpus.tokens, alphabet)
+    weights = _weights(options, speller, letters.unknown_share(corpus.tokens))
+    return model, write_scorer(model, alphabet, weights, corpus.sentence_hashes if hides_sentences else None, *speller)
 
 
 def build_scorer(options: ScorerOptions, text_options: TextOptions) -> NgramModel:
@@ -56,8 +66,8 @@ def build_scorer(options: ScorerOptions, text_options: TextOptions) -> NgramMode
         if not arpa.is_arpa(options.arpa):
             raise UserError(f"{options.arpa} is not an ARPA file in UTF-8. Give plain text as --text.")
         model = arpa_for(options.arpa, alphabet, text_options)
-        speller = None if options.closed_vocabulary else letters.of_vocabulary(model.words, alphabet)
-        content = write_scorer(model, alphabet, _weights(options, _ARPA_UNKNOWN), letters=speller)
+        speller = letters.Models() if options.closed_vocabulary else letters.of_vocabulary(model.words, alphabet)
+        content = write_scorer(model, alphabet, _weights(options, speller, _ARPA_UNKNOWN), None, *speller)
     else:
         corpus = read_corpus(options, alphabet, text_options)
         unit = "character" if alphabet.bytes_mode else "word"

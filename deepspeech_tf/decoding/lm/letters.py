@@ -1,7 +1,8 @@
-"""The n-gram model of letters, with which the search spells words that the text lacks."""
+"""The n-gram models of letters, with which the search spells words that the text lacks."""
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,14 @@ from deepspeech_tf.decoding.spacing import UNSPACED
 _MOST_WORDS = 300_000  # more text teaches little about spelling
 
 
-def of_text(words: list[str], tokens: np.ndarray, alphabet: Alphabet) -> NgramModel:
+class Models(NamedTuple):
+    """Both are None for a closed vocabulary."""
+
+    letters: NgramModel | None = None
+    pairs: NgramModel | None = None  # see scorer.Pairs. None if the words are characters, which are never spelt
+
+
+def of_text(words: list[str], tokens: np.ndarray, alphabet: Alphabet) -> Models:
     """`tokens` are indices into `words`, as in a Corpus. The model sees across the ends of words."""
     sentence_numbers = np.cumsum(tokens == words.index(BEGIN), dtype=np.int32) - 1
     tokens = tokens[sentence_numbers % math.ceil(len(tokens) / _MOST_WORDS) == 0]
@@ -32,10 +40,13 @@ def of_text(words: list[str], tokens: np.ndarray, alphabet: Alphabet) -> NgramMo
     stream = list(itertools.chain.from_iterable(map(spellings.__getitem__, tokens.tolist())))
     letters = number_words(stream)
     numbers = {letter: number for number, letter in enumerate(letters)}
-    return estimate(letters, np.fromiter(map(numbers.__getitem__, stream), np.int32), MAX_ORDER, quiet=True)
+    numbered = np.fromiter(map(numbers.__getitem__, stream), np.int32)
+    has_words = ending and not (by_character and any(map(UNSPACED.match, words)))
+    pairs = estimate(letters, numbered, 2, quiet=True) if has_words else None
+    return Models(estimate(letters, numbered, MAX_ORDER, quiet=True), pairs)
 
 
-def of_vocabulary(words: list[str], alphabet: Alphabet) -> NgramModel:
+def of_vocabulary(words: list[str], alphabet: Alphabet) -> Models:
     """For want of a text: each word is a sentence."""
     spelt = [index for index, word in enumerate(words) if word not in MARKERS and stored_form(word, alphabet) == word]
     tokens = np.stack(np.broadcast_arrays(words.index(BEGIN), spelt, words.index(END)), axis=1)
@@ -45,4 +56,4 @@ def of_vocabulary(words: list[str], alphabet: Alphabet) -> NgramModel:
 def unknown_share(tokens: np.ndarray) -> float:
     """ln of the share of new words in more such text: that of the words that occur once here (Good-Turing)."""
     counts = np.bincount(tokens)
-    return round(math.log(((counts[1:] == 1).sum() + counts[0] + 1) / len(tokens)), 3)
+    return math.log(((counts[1:] == 1).sum() + counts[0] + 1) / len(tokens))

@@ -1,7 +1,7 @@
 """DeepSpeech's .scorer file: a KenLM binary, a short trailer, and the words as an acceptor.
 
 We may add a list of the sentences' hashes, and then a second KenLM binary, of letters, which lets the search spell new
-words. DeepSpeech's clients do not read that far.
+words, and a third, of pairs of letters. DeepSpeech's clients do not read that far.
 """
 
 import hashlib
@@ -29,6 +29,9 @@ _HASHES_MAGIC = b"SENTENC1"
 # Magic, the last three weights, and the two fields of Tuning. The binary follows at the next multiple of 8 bytes.
 _LETTERS_HEADER = struct.Struct("<8s3d64s?")
 _LETTERS_MAGIC = b"LETTERS1"
+_PAIRS_HEADER = struct.Struct("<8s2d")  # magic, and the two numbers of Pairs. The binary follows likewise
+_PAIRS_MAGIC = b"LETPAIR1"
+_PAIR_SHARE, _TEMPERATURE = 0.5, 2.0  # of a new scorer; every dev set that was tried did well with them
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,20 @@ class Tuning:
 
     checkpoint: str = ""  # the fingerprint of the weights that it was tuned for
     helps_closed: bool = False  # does it also help DeepSpeech's clients, which write only its words?
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Two corrections for a network that has learnt from little speech.
+
+    It already knows which letters follow which, so a share of that is divided out of the scorer's probabilities, lest
+    it count twice (Zheng et al., "An Empirical Study of Language Model Integration for Transducer based Speech
+    Recognition", 2022). And it is too sure of its likeliest alignment, so alignments are summed at a temperature.
+    """
+
+    ngrams: kenlm.KenlmBinary
+    share: float
+    temperature: float
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,7 @@ class Scorer:
     letters: kenlm.KenlmBinary | None  # None for a closed vocabulary
     letters_at: int  # the place of their header in the file
     tuning: Tuning
+    pairs: Pairs | None  # None for a closed vocabulary, a scorer of characters, and one of an earlier release
 
 
 def sentence_hash(sentence: str) -> int:
@@ -98,6 +116,7 @@ def write_scorer(
     weights: Weights,
     sentence_hashes: np.ndarray | None = None,
     letters: NgramModel | None = None,
+    pairs: NgramModel | None = None,
 ) -> bytearray:
     """Only words that are in their `stored_form` can be decoded."""
     data = bytearray().join(kenlm.write_kenlm(model))
@@ -113,7 +132,23 @@ def write_scorer(
     if letters is not None:
         data += _letters_header(weights, Tuning())
         data += bytes(-len(data) % 8) + b"".join(kenlm.write_kenlm(letters))
+    if pairs is not None:
+        data += _PAIRS_HEADER.pack(_PAIRS_MAGIC, _PAIR_SHARE, _TEMPERATURE)
+        data += bytes(-len(data) % 8) + b"".join(kenlm.write_kenlm(pairs))
     return data
+
+
+def _read_pairs(data: np.ndarray, start: int, letters: kenlm.KenlmBinary) -> tuple[Pairs | None, int]:
+    """Also returns where they end."""
+    if not (magic := data[start : start + len(_PAIRS_MAGIC)].tobytes()) or not _PAIRS_MAGIC.startswith(magic):
+        return None, start
+    _, share, temperature = kenlm.unpack(_PAIRS_HEADER, data, start)
+    start += _PAIRS_HEADER.size
+    start += -start % 8
+    ngrams = kenlm.read_kenlm(data[start:])
+    if not (0 <= share <= 1 and 1 <= temperature <= 10 and np.array_equal(ngrams.hashes, letters.hashes)):
+        raise kenlm.DamagedError("its pairs of letters do not fit the rest")
+    return Pairs(ngrams, share, temperature), start + ngrams.end
 
 
 def read_scorer(content: Any, name: str) -> Scorer:
@@ -141,7 +176,7 @@ def read_scorer(content: Any, name: str) -> Scorer:
             _, sentences = kenlm.unpack(_HASHES_HEADER, data, end)
             hashes = kenlm.section(data, end + _HASHES_HEADER.size, sentences, "<u8")
             end += _HASHES_HEADER.size + hashes.nbytes
-        weights, letters, letters_at, tuning = Weights(alpha, beta), None, end, Tuning()
+        weights, letters, letters_at, tuning, pairs = Weights(alpha, beta), None, end, Tuning(), None
         if data[end : end + len(_LETTERS_MAGIC)].tobytes() == _LETTERS_MAGIC:
             _, *more, checkpoint, helps_closed = kenlm.unpack(_LETTERS_HEADER, data, end)
             weights = Weights(alpha, beta, *more)
@@ -151,13 +186,13 @@ def read_scorer(content: Any, name: str) -> Scorer:
             end += _LETTERS_HEADER.size
             end += -end % 8
             letters = kenlm.read_kenlm(data[end:])
-            end += letters.end
+            pairs, end = _read_pairs(data, end + letters.end, letters)
     except kenlm.DamagedError as error:
         raise UserError(
             f"{name} cannot be read as a scorer: {error}. Download it again, or make one with build_scorer."
         ) from None
     is_ours = words.is_ours and end == len(data)
-    return Scorer(name, ngrams, words, bytes_mode, weights, hashes, is_ours, letters, letters_at, tuning)
+    return Scorer(name, ngrams, words, bytes_mode, weights, hashes, is_ours, letters, letters_at, tuning, pairs)
 
 
 def _is_our_scorer(path: Path) -> bool:
