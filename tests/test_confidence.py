@@ -13,6 +13,7 @@ from deepspeech_tf.decoding.build import build_decoder
 from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.inference import confidence
 from helpers import DATA
+from lm_helpers import decoder_for, make_scorer
 
 GREEDY = GreedyDecoder(ENGLISH)
 SPEC = ModelSpec(ModelOptions(), FeatureOptions(), ENGLISH)
@@ -65,6 +66,16 @@ def test_a_word_that_the_scorer_has_settled_is_sure(cli, tmp_path):
     assert values[1] > 0.9
 
 
+@pytest.mark.parametrize("closed", [False, True])
+def test_each_word_of_a_long_clip_meets_its_own_rivals(tmp_path, closed):
+    path, _ = make_scorer(tmp_path, ["the cat sat", "the bat sat"], closed_vocabulary=closed)
+    text = " ".join(["the cat sat"] * 12)  # 4,096 equally good results, of which a beam holds few
+    rater = confidence.Confidence(decoder_for(path, beam_width=16), {"among_rivals": 1})
+    values = rated(rater, np.maximum(spoken(text), spoken(text.replace("c", "b"))))[1]
+    assert values[1::3] == pytest.approx([0.5] * 12, abs=0.05)
+    assert min(values[0::3] + values[2::3]) > 0.9
+
+
 def test_a_doubtful_space_lowers_both_of_its_words():
     logits = spoken("in to it")
     logits[2 * 2 + 1, ENGLISH.blank] = 30 - math.log(1.5)
@@ -112,12 +123,21 @@ def test_a_calibration_serves_only_its_own_weights_and_decoder(tmp_path):
     assert not confidence.load([tmp_path], SPEC, WEIGHTS, other).calibrated
 
 
+def test_a_calibration_of_version_1_rates_as_it_did(tmp_path):
+    stored = {GREEDY.identity: {"coefficients": {"bias": math.log(2), "posterior": 2}, "words": 70}}
+    record = {"format_version": 1, "model": "abc", "decoders": stored}
+    (tmp_path / confidence.FILE).write_text(json.dumps(record))
+    logits = spoken("two")
+    logits[2 * 1 + 1, ENGLISH.encode("o")] = 30 - math.log(3)
+    assert rated(confidence.load_for([tmp_path], lambda: "abc", GREEDY), logits)[1] == [round(18 / 19, 3)]
+
+
 def test_a_few_words_calibrate_nothing(tmp_path):
     confidence.calibrate(tmp_path, SPEC, WEIGHTS, [GREEDY], *overconfident_clips(3, seed=0))
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1}', json.dumps({"format_version": 2})])
+@pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1}', json.dumps({"format_version": 3})])
 def test_a_damaged_or_later_calibration_is_named_and_passed_over(tmp_path, caplog, content):
     (tmp_path / confidence.FILE).write_text(content)
     assert not confidence.load([tmp_path], SPEC, WEIGHTS, GREEDY).calibrated

@@ -8,7 +8,7 @@ counts as a word.
 import codecs
 import json
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,19 +21,32 @@ from deepspeech_tf import files
 from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.console import count, log
 from deepspeech_tf.data.alphabet import Alphabet
-from deepspeech_tf.decoding.base import Decoder, Hypothesis
+from deepspeech_tf.decoding.base import Decoder, Hypothesis, NBest, Stretch
 from deepspeech_tf.decoding.run import fingerprint
 from deepspeech_tf.decoding.spacing import UNSPACED
 from deepspeech_tf.errors import UserError
 
 FILE = "confidence.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FEWEST_WORDS = 50  # to calibrate on
 
 _KIND = files.Kind("confidence")
-_FEATURES = ("bias", "posterior", "log_odds", "log_loss", "weakest_label", "entropy", "length", "neighbours", "unknown")
+_FEATURES: tuple[str, ...] = (
+    "bias",
+    "posterior",
+    "log_odds",
+    "log_loss",
+    "weakest_label",
+    "entropy",
+    "length",
+    "neighbours",
+    "unknown",
+)
+_FEATURES += ("flattened", "among_rivals", "scorer_bonus")  # version 1 lacks these, so they count for nothing there
 _UNCALIBRATED = {"posterior": 1.0}
 _PRIOR = 1.0  # how strongly the fit is held to that, which matters only on a small dev set
+_TEMPERATURE = 2.0  # flattens scores by which nearly every word would be certain
+_LEAST_BONUS = -100.0  # a closed vocabulary charges far more for a word that is cut off
 _WORD = regex.compile(rf"(?V1){UNSPACED.pattern}\p{{M}}*|[\S--{UNSPACED.pattern}]+")
 
 
@@ -76,11 +89,9 @@ def _posterior(probs: np.ndarray, labels: Sequence[int]) -> float:
     return float(forward[-2:].sum())
 
 
-def _n_best_log_odds(
-    n_best: Sequence[tuple[float, list[int]]], words: Sequence[Span], alphabet: Alphabet
-) -> np.ndarray:
+def _n_best_log_odds(n_best: NBest, words: Sequence[Span], alphabet: Alphabet, temperature: float = 1) -> np.ndarray:
     """Of each word, by the results that have it too. Unlike CTC's posterior, this counts the scorer's evidence."""
-    weights = softmax(np.nan_to_num([[score for score, _ in n_best]], neginf=-1e30))[0]
+    weights = softmax(np.nan_to_num([[score for score, _ in n_best]], neginf=-1e30) / temperature)[0]
     share = weights @ [_matched(words, labels, alphabet) for _, labels in n_best]
     return np.log((share + 0.01) / (1.01 - share))  # what has left the beam is not impossible
 
@@ -94,34 +105,48 @@ def _matched(words: Sequence[Span], labels: Sequence[int], alphabet: Alphabet) -
     return matched
 
 
-def _features(logits: np.ndarray, hypothesis: Hypothesis, words: Sequence[Span], decoder: Decoder) -> np.ndarray:
-    """[words, features], in the order of _FEATURES."""
-    labels, space = hypothesis.labels, (decoder.alphabet.space,)
-    edges = [0, *hypothesis.frames[1:], len(logits)]  # label i has the frames from edges[i] to edges[i + 1]
-    losses, weakest, entropies = np.zeros((3, len(words)))
-    for number, (_, start, stop) in enumerate(words):
-        # A word is wrong too if a space beside it is.
+def _stretches(hypothesis: Hypothesis, words: Sequence[Span], num_frames: int, alphabet: Alphabet) -> list[Stretch]:
+    """Each word with the spaces beside it, since it is wrong too if one of those is."""
+    labels, space, stretches = hypothesis.labels, (alphabet.space,), []
+    edges = [0, *hypothesis.frames[1:], num_frames]  # label i has the frames from edges[i] to edges[i + 1]
+    for _, start, stop in words:
         start -= labels[start - 1 : start] == space
         stop += labels[stop : stop + 1] == space
-        probs = softmax(logits[edges[start] : max(edges[stop], edges[start] + 1)])
-        losses[number] = -np.log(np.clip(_posterior(probs, labels[start:stop]), 1e-9, 1 - 1e-6))
-        weakest[number] = probs[:, labels[start:stop]].max(axis=0).min()
-        entropies[number] = -(probs * np.log(probs + 1e-30)).sum() / (stop - start)
+        stretches.append(Stretch(slice(start, stop), slice(edges[start], max(edges[stop], edges[start] + 1))))
+    return stretches
+
+
+def _features(logits: np.ndarray, hypothesis: Hypothesis, words: Sequence[Span], decoder: Decoder) -> np.ndarray:
+    """[words, features], in the order of _FEATURES."""
+    stretches = _stretches(hypothesis, words, len(logits), decoder.alphabet)
+    losses, flattened, weakest, entropies, among_rivals, bonuses = np.zeros((6, len(words)))
+    for number, stretch in enumerate(stretches):
+        probs, labels = softmax(logits[stretch.frames]), hypothesis.labels[stretch.labels]
+        losses[number] = -np.log(np.clip(_posterior(probs, labels), 1e-9, 1 - 1e-6))
+        flattened[number] = np.log(_posterior(softmax(logits[stretch.frames] / _TEMPERATURE), labels) + 1e-12)
+        weakest[number] = probs[:, labels].max(axis=0).min()
+        entropies[number] = -(probs * np.log(probs + 1e-30)).sum() / len(labels)
     log_odds, log_losses, n_best = -np.log(np.expm1(losses)), np.log(losses + 0.01), hypothesis.n_best()
     beside = np.pad(log_losses, 1, "edge")
     unknown = decoder.lacking_words(word.text for word in words)
-    columns = [
-        np.ones(len(words)),
-        _n_best_log_odds(n_best, words, decoder.alphabet) if len(n_best) > 1 else log_odds,
-        log_odds,
-        log_losses,
-        weakest,
-        np.log(entropies + 0.01),
-        np.log([word.stop - word.start for word in words]),
-        (beside[:-2] + beside[2:]) / 2,
-        [word.text in unknown for word in words],
-    ]
-    return np.column_stack(columns)
+    for number, opinion in enumerate(decoder.reconsider(logits, hypothesis.labels, stretches)):
+        [among_rivals[number]] = _n_best_log_odds(opinion.rivals, [words[number]], decoder.alphabet, _TEMPERATURE)
+        bonuses[number] = max(opinion.bonus, _LEAST_BONUS)
+    columns = {
+        "bias": np.ones(len(words)),
+        "posterior": _n_best_log_odds(n_best, words, decoder.alphabet) if len(n_best) > 1 else log_odds,
+        "log_odds": log_odds,
+        "log_loss": log_losses,
+        "weakest_label": weakest,
+        "entropy": np.log(entropies + 0.01),
+        "length": np.log([word.stop - word.start for word in words]),
+        "neighbours": (beside[:-2] + beside[2:]) / 2,
+        "unknown": [word.text in unknown for word in words],
+        "flattened": flattened,
+        "among_rivals": among_rivals,
+        "scorer_bonus": bonuses,
+    }
+    return np.column_stack([columns[name] for name in _FEATURES])
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -215,13 +240,18 @@ def calibrate(
 
 def load(places: Iterable[Path], spec: ModelSpec, weights: Mapping[str, np.ndarray], decoder: Decoder) -> Confidence:
     """The calibration for just these weights and this decoder, if one of `places` (runs or their files) has it."""
+    return load_for(places, lambda: fingerprint(spec, weights), decoder)
+
+
+def load_for(places: Iterable[Path], model: Callable[[], str], decoder: Decoder) -> Confidence:
+    """`model` gives the weights' fingerprint, which takes time, so it is asked only if there is a calibration."""
     paths = dict.fromkeys((place.parent if place.is_file() else place) / FILE for place in places)
     for path in filter(Path.is_file, paths):
         try:
             record = json.loads(files.read_text(path))
-            if record["format_version"] != FORMAT_VERSION:
+            if record["format_version"] not in (1, FORMAT_VERSION):
                 log.warning("%s is from a later release of deepspeech-tf, so it is not used.", path)
-            elif record["model"] == fingerprint(spec, weights) and decoder.identity in record["decoders"]:
+            elif record["model"] == model() and decoder.identity in record["decoders"]:
                 found = record["decoders"][decoder.identity]
                 coefficients = {name: float(value) for name, value in found["coefficients"].items()}
                 return Confidence(decoder, coefficients, int(found["words"]))

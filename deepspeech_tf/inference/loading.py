@@ -36,7 +36,8 @@ def transcriber_for(config: Config, split_at_pauses: bool = False) -> Transcribe
     runner: Runner
     if export := sources.export_for_use(config):
         export = dataclasses.replace(export, spec=_with_clip_shape(export.spec, export.folder))
-        decoder, rater = _export_decoder(export, config.decoding), None
+        decoder = _export_decoder(export, config.decoding)
+        rater = confidence.load_for([export.folder], lambda: export.fingerprint, decoder)
         runner = OnnxRunner(export, config.devices)
     else:
         from deepspeech_tf.inference import with_keras

@@ -23,7 +23,7 @@ from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.pipeline import Draws, Pipeline
 from deepspeech_tf.devices.runtime import Runtime
-from deepspeech_tf.inference.evaluation import Evaluator
+from deepspeech_tf.inference.with_keras import KerasEvaluator
 from deepspeech_tf.models.build import build_model, load_weights, named_weights
 from deepspeech_tf.training.encoding import cache_for
 from deepspeech_tf.training.optimizers import rate_at
@@ -84,7 +84,7 @@ def held_out_logits(
         _encode(pipeline, clips)
     else:
         pipeline = Pipeline(spec, config.data, config.augmentation if folds > 1 else None)
-    evaluator = Evaluator(network, devices.strategy, pipeline)
+    evaluator = KerasEvaluator(network, devices.strategy, pipeline)
     if folds == 1:
         yield from ((index, logits) for index, logits, _ in evaluator.logits(clips, _CLIPS_A_TEST_BATCH))
         return
