@@ -52,6 +52,28 @@ def plant(samples: list[Sample], seed: int) -> tuple[list[Sample], dict[int, str
     return [spoilt(each, kinds[at], samples, rng) if at in kinds else each for at, each in enumerate(samples)], kinds
 
 
+def write_planted(corpus: Path, planted: Path, seed: int) -> dict[int, str]:
+    samples, kinds = plant(read_csv(str(corpus)), seed)
+    write_csv(planted, samples)
+    return kinds
+
+
+def audit(run: Path, planted: Path, kinds: dict[int, str], flags: str = "") -> dict[str, tuple[int, int, int]]:
+    """For each kind and for "all": the errors planted, those in the top tenth, and those with the right reason."""
+    table = planted.with_name("suspects.csv")
+    paths = runs.as_flags(checkpoint_dir=run, train_files=planted, output=table)
+    runs.command("audit", planted.with_name("audit.log"), *paths, *shlex.split(flags))
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    reasons = {int(row["line"]) - 2: row["reason"] for row in rows[: len(rows) // 10]}
+    counts = {}
+    for name in (*KINDS, "all"):
+        indices = [index for index, kind in kinds.items() if name in (kind, "all")]
+        named = sum(reasons.get(index) == kinds[index] for index in indices)
+        counts[name] = (len(indices), sum(index in reasons for index in indices), named)
+    return counts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path)
@@ -63,23 +85,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    samples, kinds = plant(read_csv(str(args.corpus)), args.seed)
-    planted, table, run = args.work / "planted.csv", args.work / "suspects.csv", args.run or args.work / "run"
-    write_csv(planted, samples)
+    planted, run = args.work / "planted.csv", args.run or args.work / "run"
+    kinds = write_planted(args.corpus, planted, args.seed)
     if args.train:
         runs.train(run, args.corpus.parent, args.train, planted)
-    flags = runs.as_flags(checkpoint_dir=run, train_files=planted, output=table)
-    runs.command("audit", args.work / "audit.log", *flags, *shlex.split(args.audit))
-    with table.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    reasons = {int(row["line"]) - 2: row["reason"] for row in rows[: len(rows) // 10]}
-
     print("| Error | Planted | In the top tenth | With that reason |\n|---|---|---|---|")
-    for name in (*KINDS, "all"):
-        indices = [index for index, kind in kinds.items() if name in (kind, "all")]
-        found = sum(index in reasons for index in indices)
-        named = sum(reasons.get(index) == kinds[index] for index in indices)
-        print(f"| {name} | {len(indices)} | {found} ({found / len(indices):.0%}) | {named} |")
+    for name, (number, found, named) in audit(run, planted, kinds, args.audit).items():
+        print(f"| {name} | {number} | {found} ({found / max(1, number):.0%}) | {named} |")
 
 
 if __name__ == "__main__":
