@@ -65,11 +65,11 @@ class Dense(keras.layers.Dense):
         if not stages.usable(inputs) or name not in (*rows.ACTIVATIONS, "linear"):
             return super().call(inputs)
         y = tf.matmul(tf.reshape(inputs, [-1, inputs.shape[-1]]), self.kernel)
+        # With this between them, oneDNN does not fuse the product and the bias, which would take a tenth longer.
+        y = tf.reshape(y, [*tf.unstack(tf.shape(inputs)[:-1]), self.units])
         if name != "linear":
-            y = activate(y, name, self.bias)
-        elif self.bias is not None:
-            y = tf.nn.bias_add(y, self.bias)
-        return tf.reshape(y, [*tf.unstack(tf.shape(inputs)[:-1]), y.shape[-1]])
+            return activate(y, name, self.bias)
+        return y if self.bias is None else tf.nn.bias_add(y, self.bias)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return *input_shape[:-1], rows.activated_width(self.units, self.activation.__name__)
