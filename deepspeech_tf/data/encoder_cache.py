@@ -23,20 +23,34 @@ FORMAT_VERSION = 1
 STORED_TYPE = ml_dtypes.bfloat16
 _SPARE_BYTES = 200_000_000  # for checkpoints, which may need the same disk
 
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]  # each clip's features -> its outputs [frames, size]
+
 
 def default_folder() -> Path:
     return files.cache_folder() / "encoded"
 
 
+def in_batches(frozen_part: keras.Model) -> Run:
+    signature = [tf.TensorSpec(each.shape, each.dtype) for each in frozen_part.inputs]
+    graph = tf.function(lambda *inputs: frozen_part(inputs), input_signature=signature, autograph=False)
+
+    def run(features: Sequence[np.ndarray]) -> list[np.ndarray]:
+        lengths = np.array([len(each) for each in features], np.int32)
+        batch = np.zeros((len(features), padded_frames(lengths.max()), features[0].shape[1]), np.float32)
+        for row, each in zip(batch, features, strict=True):
+            row[: len(each)] = each
+        outputs, frames = (tensor.numpy() for tensor in graph(batch, lengths))
+        return [row[:count] for row, count in zip(outputs, frames, strict=True)]
+
+    return run
+
+
 class EncoderCache:
     """One file for each clip: its frames, then their CRC-32. A file appears whole, so runs can share the folder."""
 
-    def __init__(self, frozen_part: keras.Model, parent: Path, key: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, run: Run, size: int, parent: Path, key: Callable[[], Mapping[str, Any]]) -> None:
         """`key` gives all that the outputs depend on, besides the audio. It is asked once the weights are in place."""
-        self._parent, self._key = parent, key
-        self.size = frozen_part.outputs[0].shape[-1]
-        signature = [tf.TensorSpec(each.shape, each.dtype) for each in frozen_part.inputs]
-        self._run = tf.function(lambda *inputs: frozen_part(inputs), input_signature=signature, autograph=False)
+        self._run, self.size, self._parent, self._key = run, size, parent, key
         self._lock = threading.Lock()  # one batch at a time, which bounds the memory
 
     @functools.cached_property
@@ -59,13 +73,8 @@ class EncoderCache:
         return None
 
     def encode(self, features: Sequence[np.ndarray]) -> list[np.ndarray]:
-        lengths = np.array([len(each) for each in features], np.int32)
-        batch = np.zeros((len(features), padded_frames(lengths.max()), features[0].shape[1]), np.float32)
-        for row, each in zip(batch, features, strict=True):
-            row[: len(each)] = each
         with self._lock:
-            outputs, frames = (tensor.numpy() for tensor in self._run(batch, lengths))
-        results = [row[:count].astype(STORED_TYPE) for row, count in zip(outputs, frames, strict=True)]
+            results = [each.astype(STORED_TYPE) for each in self._run(features)]
         if not all(np.isfinite(each).all() for each in results):
             raise UserError("The encoder's outputs are not numbers. Use --precision float32, or check its weights.")
         return results

@@ -254,11 +254,7 @@ class Pipeline:
 
     @staticmethod
     def _batch(matrices: list[np.ndarray], rows: list[Row]) -> tuple[np.ndarray, ...]:
-        transcripts = [row.labels for row in rows]
-        return (
-            *_padded(matrices, padded_frames(max(map(len, matrices))), np.float32),
-            *_padded(transcripts, max(map(len, transcripts)), np.int32),
-        )
+        return padded_batch(matrices, [row.labels for row in rows])
 
     def _is_stale(self, matrix: np.ndarray, row: Row) -> bool:
         """Stored features may have been trimmed for a shorter transcript, or made by an earlier release's reader."""
@@ -276,6 +272,13 @@ class Pipeline:
             raise UserError(f"{sample.place}: {sample.name} has {frames} frames, not {row.checked_frames}. {changed}")
         samples = speed.played_at(samples, row.factor, options)
         return self._trim(samples, options.extractor.samples_for(row.fewest_frames)) if self._trim else samples
+
+
+def padded_batch(matrices: list[np.ndarray], transcripts: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    return (
+        *_padded(matrices, padded_frames(max(map(len, matrices))), np.float32),
+        *_padded(transcripts, max(map(len, transcripts)), np.int32),
+    )
 
 
 def _padded(arrays: list[np.ndarray], length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:

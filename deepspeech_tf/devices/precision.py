@@ -24,6 +24,11 @@ def choose_precision(options: DeviceOptions, hardware: Hardware, recurrent: bool
     lacks = "This CPU has no fast arithmetic"
     if hardware.capabilities:
         lacks = "A GPU of compute capability {}.{} has no tensor cores".format(*min(hardware.capabilities))
+    if options.precision == "int8":  # which only the cache of an encoder's outputs heeds
+        return (
+            "float32",
+            "--precision int8 encodes on the CPU, and a GPU would be faster." if hardware.capabilities else "",
+        )
     # Of the 16-bit types, TensorFlow is known to hand only float16 to cuDNN's recurrent layers.
     off_cudnn = recurrent and bool(hardware.capabilities)
     if options.precision == "bfloat16" and off_cudnn and hardware.speeds_up("float16"):

@@ -60,6 +60,8 @@ class Runtime:
         detail = ""
         if precision == "float16":
             detail = ", with loss scaling when training"
+        elif self.options.precision == "int8":
+            detail = ", but in 8 bits where training stores the outputs of an encoder's frozen layers"
         elif precision == "float32" and self.on_gpu:
             detail = " (products in TF32 on RTX 30, A100 and newer cards)"
         kernel = f", with the {self.lstm_kernel} {family.recurrent_kind} kernel" if family.recurrent_kind else ""

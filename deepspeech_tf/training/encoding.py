@@ -1,6 +1,8 @@
 """Run an encoder's frozen layers over the corpus once, before training, and say how long the whole run will take."""
 
+import functools
 import hashlib
+import io
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 
 from deepspeech_tf import console
 from deepspeech_tf.backend import keras
+from deepspeech_tf.checkpoints.exported import open_session
 from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.console import duration, log, size
 from deepspeech_tf.data import encoder_cache
@@ -17,18 +20,49 @@ from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.encoder_cache import EncoderCache
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.models.build import named_weights
+from deepspeech_tf.ops import native
 
 _FRAMES_A_SECOND = 50
 _TIMED_BATCHES = 3  # after one that traces the graph
 
 
-def cache_for(frozen_part: keras.Model, spec: ModelSpec, folder: str) -> EncoderCache:
-    """`folder` is --feature_cache."""
+def cache_for(frozen_part: keras.Model, spec: ModelSpec, folder: str, precision: str = "") -> EncoderCache:
+    """`folder` is --feature_cache, and `precision` is --precision."""
     parent = Path(folder) if folder else encoder_cache.default_folder()
-    return EncoderCache(frozen_part, parent, lambda: _cache_key(frozen_part, spec))
+    if precision == "int8":
+        run = in_eight_bits(frozen_part)
+    else:
+        run, precision = encoder_cache.in_batches(frozen_part), frozen_part.get_layer("front_end").compute_dtype
+    return EncoderCache(run, frozen_part.outputs[0].shape[-1], parent, lambda: _cache_key(frozen_part, spec, precision))
 
 
-def _cache_key(frozen_part: keras.Model, spec: ModelSpec) -> dict[str, Any]:
+def in_eight_bits(frozen_part: keras.Model) -> encoder_cache.Run:
+    """Of a float32 network, which is converted for onnxruntime on first use."""
+
+    @functools.cache
+    def session() -> Any:
+        from deepspeech_tf.export.onnx.convert import convert_network
+        from deepspeech_tf.export.onnx.quantize import quantize
+
+        file = io.BytesIO()
+        quantize(convert_network(frozen_part)).write(file)
+        return open_session(file.getvalue(), native.threads())
+
+    return lambda clips: clip_by_clip(session(), clips)
+
+
+def clip_by_clip(session: Any, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """So that no clip sways another's rounding."""
+    results = []
+    for features in clips:
+        outputs, lengths = session.run(
+            None, {"features": features[None], "lengths": np.array([len(features)], "int64")}
+        )
+        results.append(outputs[0, : lengths[0]])
+    return results
+
+
+def _cache_key(frozen_part: keras.Model, spec: ModelSpec, precision: str) -> dict[str, Any]:
     assert spec.base is not None
     weights, tuned = named_weights(frozen_part), hashlib.sha256()
     for name, variable in weights.items():
@@ -39,7 +73,7 @@ def _cache_key(frozen_part: keras.Model, spec: ModelSpec) -> dict[str, Any]:
         "layers": [layer_of(list(weights)[-1]), spec.base.sizes],
         "head": [spec.settings["head"] == "linear", spec.settings["head_inputs"]],
         "features": vars(spec.features),
-        "precision": frozen_part.get_layer("front_end").compute_dtype,
+        "precision": precision,
     }
 
 
