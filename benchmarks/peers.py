@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -131,3 +132,8 @@ def write_clips(path: Path, clips: list[Clip]) -> Path:
 def with_spread(values: Sequence[float], form: str = ",.1f") -> str:
     """The median, then the lowest and the highest."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def peak_memory(turn: dict[str, Any]) -> str:
+    """In MiB, with the part of it that is mapped files."""
+    return f"{turn['peak_bytes'] / 2**20:,.0f} ({turn['mapped_bytes'] / 2**20:,.0f})"

@@ -1,6 +1,13 @@
-"""Draws train_speed.py's results as an SVG: a group of bars for each network, each group on its own scale."""
+"""Draws the results of encoder_speed.py and train_speed.py as an SVG: a group of bars for each row, on its own scale.
 
+python benchmarks/speed_chart.py ENCODERS.json TRAINING.json > docs/speed.svg
+"""
+
+import json
+import sys
+from collections.abc import Iterable
 from html import escape
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -9,9 +16,10 @@ NAMES = {
     "pytorch": "PyTorch",
     "keras": "stock Keras",
     "coqui": "Coqui STT 1.4",
+    "onnxruntime": "onnxruntime",
     "limit": "the limit",
 }
-_WIDTH, _NAMES_END, _BARS_START, _LONGEST_BAR, _LINE = 760, 300, 308, 390, 19
+_WIDTH, _NAMES_END, _BARS_START, _LONGEST_BAR, _LINE = 800, 370, 378, 370, 17
 _OURS, _PEER, _INK = "#1f6feb", "#9aa4af", "#1f2328"
 
 
@@ -19,27 +27,39 @@ def _text(x: float, y: float, words: str, attributes: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{escape(words)}</text>'
 
 
-def draw_chart(rows: list[dict[str, Any]], cpu: str) -> str:
+def name_of(contender: str) -> str:
+    """A contender may have its precision after it."""
+    who, *precision = contender.split()
+    return ", ".join([NAMES[who], *precision])
+
+
+def in_order(contenders: Iterable[str]) -> list[str]:
+    """Those of one precision side by side."""
+    return sorted(contenders, key=lambda name: (name.endswith("int8"), name.endswith("bfloat16"), "ours" not in name))
+
+
+def draw_chart(*results: dict[str, Any]) -> str:
     """Its background is white, so that it can be read on a dark page too."""
-    title = "Training speed, in seconds of audio per second"
+    groups: dict[str, dict[str, list[float]]] = {}  # rows with one title share a scale
+    for row in (row for each in results for row in each["rows"].values()):
+        groups.setdefault(row["title"], {}).update(row["speeds"])
+    title, cpu = "Speed, in seconds of audio per second", results[0]["setup"]["CPU"]
     parts = [
         _text(16, 26, title, ' font-size="16" font-weight="bold"'),
-        _text(
-            16, 45, f"{cpu}. Medians; a line joins the slowest and the fastest epoch. Each network has its own scale."
-        ),
+        _text(16, 45, f"{cpu}. Medians; a line joins the slowest and the fastest turn. Each group has its own scale."),
     ]
     y = 62
-    for row in rows:
-        speeds = {name: values for name, values in row["speeds"].items() if name != "limit"}
+    for heading, group in groups.items():
+        speeds = {name: group[name] for name in in_order(group) if not name.startswith("limit")}
         scale = _LONGEST_BAR / max(map(max, speeds.values()))
-        parts.append(_text(16, y + 12, row["title"], ' font-weight="bold"'))
+        parts.append(_text(16, y + 12, heading, ' font-weight="bold"'))
         for name, values in speeds.items():
             middle, low, high = median(values), _BARS_START + min(values) * scale, _BARS_START + max(values) * scale
-            colour = _OURS if name == "ours" else _PEER
+            colour = _OURS if name.startswith("ours") else _PEER
             parts += [
-                _text(_NAMES_END, y + 12, NAMES[name], ' text-anchor="end"'),
-                f'<rect x="{_BARS_START}" y="{y}" width="{middle * scale:.1f}" height="15" fill="{colour}"/>',
-                f'<path d="M{low:.1f} {y + 7.5}H{high:.1f}" stroke="{_INK}"/>',
+                _text(_NAMES_END, y + 12, name_of(name), ' text-anchor="end"'),
+                f'<rect x="{_BARS_START}" y="{y}" width="{middle * scale:.1f}" height="14" fill="{colour}"/>',
+                f'<path d="M{low:.1f} {y + 7}H{high:.1f}" stroke="{_INK}"/>',
                 _text(high + 6, y + 12, f"{middle:,.{0 if middle >= 100 else 1}f}"),
             ]
             y += _LINE
@@ -54,3 +74,7 @@ def draw_chart(rows: list[dict[str, Any]], cpu: str) -> str:
             "</svg>\n",
         ]
     )
+
+
+if __name__ == "__main__":
+    print(draw_chart(*(json.loads(Path(path).read_text()) for path in sys.argv[1:])), end="")

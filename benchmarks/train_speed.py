@@ -1,6 +1,6 @@
 """Trains the same networks on AN4 with this project, PyTorch, stock Keras and Coqui STT 1.4, and compares their speed.
 
-    python benchmarks/train_speed.py AN4_FOLDER --python37 /path/to/python3.7 --chart docs/speed.svg
+    python benchmarks/train_speed.py AN4_FOLDER --python37 /path/to/python3.7
 
 All run on the CPU and take turns, an epoch each, so that a drift in the machine's speed touches them alike. Ours and
 Coqui are whole trainers with a feature cache. PyTorch and Keras get the batches that ours has just trained on, ready in
@@ -29,7 +29,7 @@ from peers import BATCH_SIZE, ROOT, Clip, with_spread
 from runs import as_flags, script
 from speed_chart import NAMES, draw_chart
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PEERS = ("pytorch", "keras", "coqui")
 SLOW_PEERS = ("keras", "coqui")  # they sit out every other round
 FIRST_STEP = "The first step took"
@@ -184,7 +184,7 @@ def seconds_to_first_step(flags: str, corpus: Path, folder: Path) -> list[float]
 
 def render(results: dict[str, Any]) -> str:
     speeds = [
-        "| Network | Trainer | Audio seconds per second | Ours, as a multiple | Peak MiB |",
+        "| Network | Trainer | Audio seconds per second | Ours, as a multiple | Peak MiB (mapped files) |",
         "|---|---|---:|---:|---:|",
     ]
     inputs = [
@@ -200,7 +200,7 @@ def render(results: dict[str, Any]) -> str:
                 NAMES[name],
                 with_spread(row["speeds"][name]),
                 "" if name == "ours" else with_spread(ratios, ".2f"),
-                "" if name == "limit" else f"{epochs[-1]['peak_bytes'] / 2**20:,.0f}",
+                "" if name == "limit" else peers.peak_memory(epochs[-1]),
             )
             speeds.append(f"| {' | '.join(cells)} |")
         audio_s, padding, flops = (
@@ -258,7 +258,7 @@ def run_benchmark(arguments: argparse.Namespace) -> None:
     shutil.rmtree(folder / "wav")
     print(render(results))
     if arguments.chart:
-        files.write_text(arguments.chart, draw_chart(list(results["rows"].values()), results["setup"]["CPU"]))
+        files.write_text(arguments.chart, draw_chart(results))
     print(f"Every epoch's figures are in {path}", file=sys.stderr)
 
 

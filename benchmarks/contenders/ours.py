@@ -6,6 +6,7 @@ The seconds are those of the run's own record. They include reading and augmenti
 import dataclasses
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -38,13 +39,13 @@ def describe(setup: Setup) -> dict[str, Any]:
     }
 
 
-def product_flops(precision: str) -> float:
+def product_flops(precision: str, clock: Callable[[], float] = time.perf_counter) -> float:
     """The rate of one large matrix product."""
     matrix, seconds = tf.cast(tf.random.normal([PRODUCT_SIZE] * 2), precision), []
     for _ in range(3):
-        started = time.perf_counter()
+        started = clock()
         tf.matmul(matrix, matrix)
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     return 2 * PRODUCT_SIZE**3 / min(seconds)
 
 

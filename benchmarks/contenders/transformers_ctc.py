@@ -20,7 +20,8 @@ from transformers import AutoFeatureExtractor, AutoModelForCTC
 
 RATE, WARM_UP_SHARE, BATCHES_SORTED_TOGETHER = 16_000, 0.1, 50
 NO_DROPOUT = dict.fromkeys(
-    ("attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout", "layerdrop"), 0.0
+    ("attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout", "final_dropout", "layerdrop"),
+    0.0,
 )
 
 
