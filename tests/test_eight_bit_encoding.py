@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from corpora import make_csv
 from deepspeech_tf.checkpoints import sources
 from deepspeech_tf.checkpoints.pretrained.source import open_pretrained, without_top
 from deepspeech_tf.config.devices import DeviceOptions
@@ -13,6 +14,7 @@ from deepspeech_tf.data.alphabet import ENGLISH
 from deepspeech_tf.devices.precision import Hardware, choose_precision
 from deepspeech_tf.export.onnx import quantize
 from deepspeech_tf.models.build import build_model, load_weights
+from deepspeech_tf.training import choice
 from deepspeech_tf.training.encoding import cache_for
 from test_encoders import ENCODERS, SPEECH
 
@@ -44,3 +46,20 @@ def test_the_rest_of_the_network_computes_in_float32():
     options = dataclasses.replace(DeviceOptions(automatic_mixed_precision=True), precision="int8")
     assert choose_precision(options, Hardware([], True), False) == ("float32", "")
     assert "GPU would be faster" in choose_precision(options, Hardware([(8, 6)], True), False)[1]
+
+
+@pytest.mark.slow
+def test_the_recipe_takes_8_bits_without_bfloat16_and_a_resumed_run_keeps_its_own(cli, tmp_path, monkeypatch):
+    encoder = choice.CANDIDATES[0]._replace(address=str(ENCODERS / "whisper"))
+    monkeypatch.setattr(choice, "CANDIDATES", [encoder])
+    monkeypatch.setattr(choice.hub, "cached", lambda _: ENCODERS)
+    command = (
+        *("train", "--config", "pretrained", "--train_files", make_csv(tmp_path / "train/train.csv", 3)),
+        *("--head_width", 8, "--head_layers", 1, "--epochs", 1, "--feature_cache", tmp_path / "cache"),
+        *("--checkpoint_dir", tmp_path / "run"),
+    )
+    for has_bfloat16, more in ((False, ()), (True, ("--epochs", 2))):
+        monkeypatch.setattr(choice.machine, "cpu_has_bfloat16", lambda found=has_bfloat16: found)
+        result = cli(*command, *more)
+        assert result.code == 0 and "in 8 bits" in result.err, result.err
+    assert "frozen layers' outputs are in" in result.err and len(list((tmp_path / "cache").iterdir())) == 1

@@ -28,7 +28,9 @@ class DeviceOptions:
     memory_limit_gb: float = option(0.0, "Fit batches into this many GiB on each device. 0: all there is.", minimum=0)
     automatic_mixed_precision: bool = option(False, "Compute in float16 or bfloat16, whichever suits the device.")
     precision: str = option(
-        "", "Compute in this, whether or not it suits the device.", choices=("float32", "float16", "bfloat16")
+        "",
+        "Compute in this, whether or not it suits the device. int8 is for training on an encoder's frozen layers.",
+        choices=("float32", "float16", "bfloat16", "int8"),
     )
     inter_op_parallelism_threads: int = option(0, "Operations run at once. 0: automatic.", minimum=0)
     intra_op_parallelism_threads: int = option(0, "Threads within an operation. 0: automatic.", minimum=0)

@@ -28,15 +28,16 @@ class Candidate(NamedTuple):
     memory_bytes: float  # the peak of a whole run
     width: int
     flop_per_s: float  # to encode a second of speech
+    holds_in_8_bits: bool = False  # its dev CER has been measured to stay
 
 
 # The most accurate first. Their licences, MIT and Apache 2.0, allow any use.
 CANDIDATES = (
-    Candidate("hf://facebook/w2v-bert-2.0", 2.32e9, 4.7e9, 1024, 44e9),
+    Candidate("hf://facebook/w2v-bert-2.0", 2.32e9, 4.7e9, 1024, 44e9, holds_in_8_bits=True),
     Candidate("hf://openai/whisper-small", 0.97e9, 2.0e9, 768, 9e9),
     Candidate("hf://openai/whisper-base", 0.29e9, 1.4e9, 512, 2.2e9),
 )
-_CHOSEN = ("load_checkpoint_dir", "epochs")
+_CHOSEN = ("load_checkpoint_dir", "epochs", "precision")
 _LONGEST_ENCODING_S = 4 * 3600  # beyond which a lighter encoder is taken
 _MOST_OF_MEMORY = 0.7
 _BYTES_A_NUMBER_A_SECOND = 2 * 50  # in the cache
@@ -61,6 +62,12 @@ def choose(train_s: float, flops: float, memory_bytes: float) -> tuple[Candidate
     return encoder, {"load_checkpoint_dir": encoder.address, "epochs": epochs}
 
 
+def _wants_8_bits(config: Config, has_gpu: bool) -> bool:
+    """In place of the bfloat16 that this machine lacks."""
+    holds = any(each.holds_in_8_bits for each in CANDIDATES if each.address == config.checkpoints.load_checkpoint_dir)
+    return holds and config.devices.automatic_mixed_precision and not (has_gpu or machine.cpu_has_bfloat16())
+
+
 def with_choice(config: Config, listings: Sequence[Listing], has_gpu: bool) -> Config:
     """The config with the choice filled in, wherever no flag says otherwise. A run that has begun keeps its own."""
     if not (config.transfer.choose_encoder and config.data.train_files):
@@ -73,6 +80,8 @@ def with_choice(config: Config, listings: Sequence[Listing], has_gpu: bool) -> C
         seconds["train"] = 1.0
     encoder, values = choose(seconds["train"], _nominal_flops(has_gpu), machine.total_memory_bytes() or float("inf"))
     config = with_values(config, values)
+    if _wants_8_bits(config, has_gpu):
+        config = with_values(config, {"precision": "int8"})
     log.info(
         "For %s of speech on this machine: a head on %s, trained for %s.",
         duration(seconds["train"]),

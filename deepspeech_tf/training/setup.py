@@ -132,7 +132,8 @@ def prepare(
         config = dataclasses.replace(config, training=dataclasses.replace(options, epochs=epochs))
 
     weights = initial.resumed.model.weights if initial.resumed else None
-    precision = runtime.precision_for(spec.family)
+    # The recipe chooses its precision after the devices have started.
+    precision = dataclasses.replace(runtime, options=config.devices).precision_for(spec.family)
     with runtime.strategy.scope():
         network = build_model(spec, weights, config.dropout, options.random_seed, precision)
     parameters = count_parameters(network)
@@ -150,7 +151,8 @@ def prepare(
 
     pipeline: Pipeline
     if parts := spec.family.split(network, frozen):
-        cache, trained_part = cache_for(parts[0], spec, config.data.feature_cache), parts[1]
+        frozen_part, trained_part = parts
+        cache = cache_for(frozen_part, spec, config.data.feature_cache, config.devices.precision)
         pipeline = EncodedPipeline(spec, config.data, config.augmentation, cache)
     else:
         trained_part, pipeline = network, Pipeline(spec, config.data, config.augmentation, folder)

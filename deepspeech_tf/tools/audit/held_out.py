@@ -79,7 +79,7 @@ def held_out_logits(
 
     pipeline: Pipeline
     if folds > 1 and (parts := spec.family.split(network, frozen)):
-        cache, network = cache_for(parts[0], spec, config.data.feature_cache), parts[1]
+        cache, network = cache_for(parts[0], spec, config.data.feature_cache, config.devices.precision), parts[1]
         pipeline = EncodedPipeline(spec, config.data, dataclasses.replace(config.augmentation, augment=()), cache)
         _encode(pipeline, clips)
     else:
