@@ -1,5 +1,5 @@
 # From minutes or hours of speech in any language: a small head on a frozen pretrained encoder.
-# The encoder and the epochs are chosen from the amount of speech and the machine.
+# The encoder, the epochs and the dropout are chosen from the amount of speech and the machine.
 choose_encoder: true
 drop_source_layers: auto
 freeze_source_layers: auto

@@ -34,7 +34,7 @@ from deepspeech_tf.training.engine import Engine
 from deepspeech_tf.training.monitor import summary_folder
 from deepspeech_tf.training.setup import usable_clips
 
-_EPOCHS_EXPONENT = -0.4  # ten times the speech gets 0.4 times the epochs
+_EPOCHS_EXPONENT = -0.75  # ten times the speech gets 0.18 times the epochs
 
 
 class SelfTraining:

@@ -37,7 +37,7 @@ CANDIDATES = (
     Candidate("hf://openai/whisper-small", 0.97e9, 2.0e9, 768, 9e9),
     Candidate("hf://openai/whisper-base", 0.29e9, 1.4e9, 512, 2.2e9),
 )
-_CHOSEN = ("load_checkpoint_dir", "epochs", "precision")
+_CHOSEN = ("load_checkpoint_dir", "epochs", "dropout_rate", "precision")
 _LONGEST_ENCODING_S = 4 * 3600  # beyond which a lighter encoder is taken
 _MOST_OF_MEMORY = 0.7
 _BYTES_A_NUMBER_A_SECOND = 2 * 50  # in the cache
@@ -58,8 +58,10 @@ def choose(train_s: float, flops: float, memory_bytes: float) -> tuple[Candidate
         )
 
     encoder = next(filter(suits, CANDIDATES), CANDIDATES[-1])
-    epochs = min(max(round(60 * (600 / train_s) ** 0.4), 5), 200)  # 60 for ten minutes, and 29 for an hour
-    return encoder, {"load_checkpoint_dir": encoder.address, "epochs": epochs}
+    # Less speech is seen more often, so it needs more dropout.
+    epochs = min(max(round(120 * (600 / train_s) ** 0.6), 5), 300)  # 120 for ten minutes, and 41 for an hour
+    dropout_rate = min(max(round(0.14 * (600 / train_s) ** 0.2, 2), 0.05), 0.15)  # 0.14 and 0.1
+    return encoder, {"load_checkpoint_dir": encoder.address, "epochs": epochs, "dropout_rate": dropout_rate}
 
 
 def _wants_8_bits(config: Config, has_gpu: bool) -> bool:
