@@ -1,5 +1,7 @@
 """`deepspeech-tf NAME ...`, and the scripts in bin/."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -45,6 +47,8 @@ def main(words: Sequence[str] | None = None) -> int:
     # NumPy only does small products here, and its idle threads would spin against TensorFlow's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     keep_freed_memory()
+    gc.set_threshold(50_000)  # searching for cycles after every 700 new objects, and at the exit, slows a short command
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # transcripts are in any script
     if name in COMMANDS:
