@@ -136,6 +136,15 @@ def test_default_folders_go_into_the_mount_unless_the_user_chose_others(entrypoi
     assert capsys.readouterr().err == ""
 
 
+def test_a_hugging_face_cache_that_is_mounted_in_the_home_is_used(entrypoint, tmp_path):
+    os.environ["HOME"] = str(tmp_path / "home")
+    entrypoint["keep_files"](tmp_path)
+    assert "HF_HOME" not in os.environ
+    (cache := tmp_path / "home" / ".cache" / "huggingface").mkdir(parents=True)
+    entrypoint["keep_files"](tmp_path)
+    assert os.environ["HF_HOME"] == str(cache)
+
+
 def test_with_no_mount_it_warns_that_checkpoints_will_be_lost(entrypoint, tmp_path, capsys):
     entrypoint["keep_files"](tmp_path / "unmounted")
     warning = capsys.readouterr().err
