@@ -77,6 +77,7 @@ def open_session(model: Path | bytes, threads: int = 0) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4  # an error is raised anyway
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between clips, its threads would only wait
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from deepspeech_tf.checkpoints.stored import ModelSpec
 from deepspeech_tf.config.inference import DecodingOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.console import log
-from deepspeech_tf.data.audio.pauses import ClipShape
+from deepspeech_tf.data.audio.pauses import ClipShape, speech_pieces
 from deepspeech_tf.data.manifests.check import check_corpus, describe_set
 from deepspeech_tf.data.manifests.index import SampleIndex
 from deepspeech_tf.data.manifests.listing import Listing
@@ -36,9 +37,12 @@ def transcriber_for(config: Config, split_at_pauses: bool = False) -> Transcribe
     runner: Runner
     if export := sources.export_for_use(config):
         export = dataclasses.replace(export, spec=_with_clip_shape(export.spec, export.folder))
-        decoder = _export_decoder(export, config.decoding)
+        with ThreadPoolExecutor(1) as pool:  # onnxruntime reads the file without holding Python's lock
+            reading = pool.submit(OnnxRunner, export, config.devices)
+            decoder = _export_decoder(export, config.decoding)
+            _warm_up(decoder, export.spec.features.audio_sample_rate)
+            runner = reading.result()
         rater = confidence.load_for([export.folder], lambda: export.fingerprint, decoder)
-        runner = OnnxRunner(export, config.devices)
     else:
         from deepspeech_tf.inference import with_keras
 
@@ -77,6 +81,12 @@ def _export_decoder(export: Export, options: DecodingOptions) -> Decoder:
             raise UserError(f"{export.scorer_path} is missing. Copy the whole folder again, or pass --greedy.")
         options = dataclasses.replace(options, scorer_path=str(export.scorer_path))
     return build_decoder(options, export.spec.alphabet)
+
+
+def _warm_up(decoder: Decoder, rate: int) -> None:
+    """Load the libraries and kernels that the first recording would wait for."""
+    list(speech_pieces([np.zeros(rate, np.float32)], rate, ClipShape()))
+    decoder.decode(np.zeros((1, decoder.alphabet.num_classes), np.float32))
 
 
 def _with_clip_shape(spec: ModelSpec, folder: Path) -> ModelSpec:
