@@ -40,7 +40,7 @@ def pooled(name: str, results: Sequence[ClipResult], decoder: Decoder) -> Evalua
     return Evaluation(name, scoring.ranked(results, by_cer))
 
 
-class BaseEvaluator(ABC):
+class Evaluator(ABC):
     """Decodes and scores the logits that a subclass computes."""
 
     @abstractmethod
@@ -129,9 +129,3 @@ class BaseEvaluator(ABC):
             seen_by_scorer=decoder.seen_sentences(transcripts),
             warnings=warnings,
         )
-
-
-def __getattr__(name: str) -> type:
-    if name != "Evaluator":
-        raise AttributeError(name)
-    return __import__("deepspeech_tf.inference.with_keras", fromlist=["_"]).KerasEvaluator

@@ -17,7 +17,7 @@ from deepspeech_tf.data.pipeline import Batch, Pipeline, batch_spec
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime, on_replicas, start
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inference.evaluation import BaseEvaluator
+from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.logits import Runner
 from deepspeech_tf.models.build import build_model
 from deepspeech_tf.ops.ctc import ctc_loss
@@ -87,7 +87,7 @@ class KerasRunner(Runner):
         return logits, other
 
 
-class KerasEvaluator(BaseEvaluator):
+class KerasEvaluator(Evaluator):
     """On every replica of `strategy`, each of which takes whole batches."""
 
     def __init__(self, model: keras.Model, strategy: Any, pipeline: Pipeline) -> None:

@@ -12,7 +12,7 @@ from deepspeech_tf.data.manifests.check import frames_needed
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.devices.machine import usable_cores
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.inference.evaluation import BaseEvaluator
+from deepspeech_tf.inference.evaluation import Evaluator
 from deepspeech_tf.inference.logits import Runner
 
 _HEEDED = ("device", "intra_op_parallelism_threads")
@@ -44,7 +44,7 @@ class OnnxRunner(Runner):
         return logits if self.spec.extractor.count_frames(len(samples)) else logits[:0]  # the file pads such a clip
 
 
-class OnnxEvaluator(BaseEvaluator):
+class OnnxEvaluator(Evaluator):
     def __init__(self, runner: OnnxRunner, trim_silence: bool = False) -> None:
         self._runner, self._trim = runner, None
         if trim_silence:
