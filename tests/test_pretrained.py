@@ -235,6 +235,7 @@ def test_the_choice_follows_the_speech_and_the_machine():
     (encoder, little), (_, more) = (choice.choose(seconds, *laptop) for seconds in (600, 4 * hour))
     assert encoder is choice.CANDIDATES[0]
     assert little["epochs"] > more["epochs"] and 600 * little["epochs"] < 4 * hour * more["epochs"]
+    assert little["dropout_rate"] > more["dropout_rate"] > 0
     assert choice.choose(600, 180e9, 4e9)[0].address == "hf://openai/whisper-small"
     assert choice.choose(50 * hour, *laptop)[0].address == "hf://openai/whisper-small"
     assert choice.choose(50 * hour, 2e12, 16e9)[0] is encoder
