@@ -7,6 +7,7 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.models import layers
 from deepspeech_tf.ops import stages
 from deepspeech_tf.ops.cpu import attention, normalization, rows
+from kernel_choices import using
 from test_conv_kernels import assert_matches, noise, pytestmark  # noqa: F401
 
 both_types = pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=lambda dtype: dtype.name)
@@ -42,10 +43,12 @@ def test_activation_of_extremes(name):
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_dropout_drops_what_the_stock_layer_does(policy):
+@pytest.mark.parametrize("kernel", ["tuned", "plain"])
+def test_dropout_drops_what_the_stock_layer_does(policy, kernel):
     ours, stock = (kind(0.1, seed=2**31 + 5, dtype=policy) for kind in (layers.Dropout, keras.layers.Dropout))
     for _ in range(2):
-        found, wanted = (np.float32(each(noise(3, 41, 7), training=True)) for each in (ours, stock))
+        with using(kernel):
+            found, wanted = (np.float32(each(noise(3, 41, 7), training=True)) for each in (ours, stock))
         np.testing.assert_allclose(found, wanted, rtol=1e-2)
         assert 0.05 < np.mean(found == 0) < 0.15
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from deepspeech_tf.backend import keras, tf
+from deepspeech_tf.backend import tf
 from deepspeech_tf.ops import native, stages
 from deepspeech_tf.ops.cpu import simd
 from deepspeech_tf.ops.cpu.simd import LANES, if_less, load, store
@@ -67,8 +67,9 @@ def dropout_factors(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
 
 def stock_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
     """Drops the very values that Keras's dropout does, so a run that began with that resumes exactly."""
+    seed = tf.cast(seed % (2**31 - 2), tf.int32)
     if not stages.usable(x):
-        return keras.random.dropout(x, rate, seed=seed)
+        return tf.nn.experimental.stateless_dropout(x, rate, seed)
     number, steps = x.dtype.as_numpy_dtype, 2**23 if x.dtype == tf.float32 else 2**7  # of a draw between 0 and 1
     lowest, factor_bits = (
         math.ceil(float(number(rate)) * steps),
@@ -79,7 +80,7 @@ def stock_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
         draws = drawn_levels([*shape, 2], key, counter).view(np.uint32)[..., 0]
         return [np.multiply(draws & (steps - 1) >= lowest, factor_bits, out=native.empty(shape, factor_bits.dtype))]
 
-    key_and_counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=tf.cast(seed % (2**31 - 2), tf.int32))
+    key_and_counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
     return x * native.call(factors, [tf.shape(x), *key_and_counter], [tf.TensorSpec.from_tensor(x)])[0]
 
 
