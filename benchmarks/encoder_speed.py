@@ -6,6 +6,7 @@ The contenders take turns on the CPU, a batch each. The batches are those of the
 short clips to long ones, so each has a new shape. Encoding runs from samples in memory to the head's input. A step of
 fine-tuning is forward, CTC, backward and AdamW, from stored outputs of the front end. The limit is the work's products,
 without padding, at the rate of one large matrix product. The encoders must be downloaded already.
+The first row takes 12 GB of memory, since it holds w2v-BERT in seven forms.
 """
 
 import argparse
@@ -42,13 +43,13 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "w2v-bert": Row("Encoding: w2v-BERT, 18 layers", BERT, 18),
+    "w2v-bert": Row("Encoding: w2v-BERT", BERT, 18),
     "whisper-small": Row("Encoding: whisper-small", "openai/whisper-small", 12),
     "wav2vec2": Row("Encoding: wav2vec2-base", WAV2VEC2, 12),
     **{
         f"tune-{name}{suffix}": Row(f"Fine-tuning: {title}", model, layers, precision)
         for name, title, model, layers in (
-            ("w2v-bert", "3 layers of w2v-BERT", BERT, 3),
+            ("w2v-bert", "w2v-BERT", BERT, 3),
             ("whisper-base", "whisper-base", "openai/whisper-base", 6),
             ("wav2vec2", "wav2vec2-base", WAV2VEC2, 12),
         )
@@ -68,9 +69,11 @@ def batches_of(clips: list[Clip], seconds: float, count: int) -> list[list[Clip]
 
 def race(row: Row, clips: list[Clip], python: str, arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     transcripts = [text for _, text in clips]
+    row = row._replace(layers=min(arguments.layers or row.layers, row.layers))
+    title = f"{row.title}, {row.layers} layers"
     job = {
         "model": row.model,
-        "layers": arguments.layers or row.layers,
+        "layers": row.layers,
         "tunes": bool(row.tuned_in),
         "precisions": [row.tuned_in] if row.tuned_in else ["float32", "bfloat16", "int8"],
         "mixed_layers": MIXED_LAYERS,
@@ -97,12 +100,12 @@ def race(row: Row, clips: list[Clip], python: str, arguments: argparse.Namespace
                 for contender, seconds in turn["each"].items() if number else ():
                     speeds.setdefault(contender, []).append(audio_s / seconds)
     if row.tuned_in:
-        return {"title": row.title, "speeds": speeds, "memory": peaks}
+        return {"title": title, "speeds": speeds, "memory": peaks}
     outputs = {name: np.load(path) for name in speeds if (path := folder / f"{name}.npy").exists()}
     frames = min(map(len, outputs.values()))
     exact = outputs["ours float32"][:frames]
     errors = {name: float(np.linalg.norm(x[:frames] - exact) / np.linalg.norm(exact)) for name, x in outputs.items()}
-    return {"title": row.title, "speeds": speeds, "errors": errors}
+    return {"title": title, "speeds": speeds, "errors": errors}
 
 
 def render(results: dict[str, Any]) -> str:
@@ -162,7 +165,7 @@ def main() -> None:
     peers.add_transformers_arguments(parser)
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=ROWS, help="default: all")
     parser.add_argument("--rounds", type=int, default=3, help="timed batches")
-    parser.add_argument("--layers", type=int, help="so many in every row, for a quick trial")
+    parser.add_argument("--layers", type=int, help="at most so many, for a quick trial")
     parser.add_argument("--cpu_time", action="store_true", help="in place of wall time: for one core of a busy machine")
     parser.add_argument("--results", type=Path, help="the JSON file. Rows already in it are kept unless run again")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
