@@ -12,6 +12,7 @@ from deepspeech_tf.config.tune import TuneOptions
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.decoding import run, run_scorer, tuning
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.decoding.hot_words import read_hot_words
 from deepspeech_tf.decoding.lm.load import load_scorer
 from deepspeech_tf.decoding.lm.scorer import Tuning, read_scorer, store_weights
 from deepspeech_tf.errors import UserError
@@ -171,9 +172,22 @@ def test_a_hot_word_wins_a_close_call_and_only_as_a_whole_word(scorer, with_scor
     assert decoder_for(path, hot_words="kat").decode(spoken("the dog sat")) == "the dog sat"
 
 
+@pytest.mark.parametrize("separator", [", ", ";", "\r\n", "\t", "\uff0c", "\u3001", "\u060c"])
+def test_hot_words_may_be_parted_as_any_list_is(separator):
+    typed = separator.join(["Anna", "Lake Tele\uff1a8", "cat:\u22122.5"])
+    assert read_hot_words(typed, ENGLISH) == {"anna": 6, "lake tele": 8, "cat": -2.5}
+
+
 @pytest.mark.parametrize(
     ("typed", "message"),
-    [("кот", "lacks"), ("cat:much", "must be a number"), ("cat:1e9", "must be a number"), ("zebra", "closed vocab")],
+    [
+        ("names.txt", "not a file"),
+        ("cat:7,5", "with a point"),
+        ("кот", "lacks"),
+        ("cat:much", "must be a number"),
+        ("cat:1e9", "must be a number"),
+        ("zebra", "closed vocab"),
+    ],
 )
 def test_hot_words_that_cannot_work_are_refused(tmp_path, typed, message):
     with pytest.raises(UserError, match=message):
@@ -244,6 +258,14 @@ def test_a_runs_scorer_has_no_dev_sentence_from_any_of_its_texts(tmp_path):
     decoder = decoder_for(tmp_path / "lm")
     assert decoder.lacking_words(["zebras owls yes cat"]) == {"zebras": 1}
     assert decoder.seen_sentences(held_out) == 0
+
+
+def test_what_a_web_page_left_in_the_text_makes_no_words(tmp_path):
+    built = []
+    for text in ("the cat's mat\n", "<b>the&nbsp;cat&#39;s</b> mat&nbsp;\n"):
+        (tmp_path / "book").write_text(text)
+        built.append(run_scorer.build(SENTENCES, (str(tmp_path / "book"),), [], ENGLISH, TextOptions()))
+    assert built[0] == built[1]
 
 
 def test_a_text_with_nothing_in_the_alphabet_is_named(tmp_path):

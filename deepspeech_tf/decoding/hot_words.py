@@ -1,6 +1,8 @@
 """--hot_words: names that the search favours."""
 
 import math
+import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -16,18 +18,27 @@ from deepspeech_tf.decoding.spacing import UNSPACED
 from deepspeech_tf.errors import UserError
 
 _MOST_BOOST, _MOST_CHARACTERS = 100, 20_000
+_SEPARATORS = ",;\t\r\n\uff0c\uff1b\u3001\u060c\u061b"  # with the commas and semicolons of Chinese and Arabic
+
+
+def _entries(typed: str, alphabet: Alphabet) -> list[str]:
+    if re.fullmatch(r"(?i)[^,\n]+\.(txt|csv|tsv)", typed) or (os.sep in typed and os.path.isfile(typed)):
+        raise UserError(f'--hot_words takes names, not a file. For one with a name a line, pass "$(cat {typed})".')
+    if decimal := re.search(r":\s*-?\d+,\d+(?!\w)", typed):
+        raise UserError(f'--hot_words: a comma parts names, so write the boost in "{decimal[0]}" with a point.')
+    separators = "".join(mark for mark in _SEPARATORS if mark != ";" or mark not in alphabet.labels)
+    return [entry.strip() for entry in re.split(f"[{separators}]", typed) if entry.strip()]
 
 
 def read_hot_words(typed: str, alphabet: Alphabet) -> dict[str, float]:
     """ "Name,two words:10" -> each one as the alphabet spells it, with its boost."""
     if len(typed) > _MOST_CHARACTERS:
         raise UserError(f"--hot_words takes {_MOST_CHARACTERS:,} characters. Put a longer list in the scorer's text.")
-    entries = [entry.strip() for entry in typed.split(",") if entry.strip()]
     speller, boosts = Speller(alphabet, TextOptions(), ()), {}
-    for entry in entries:
-        name, colon, number = entry.rpartition(":")
+    for entry in _entries(typed, alphabet):
+        name, colon, number = entry.replace("\uff1a", ":").rpartition(":")
         try:
-            name, boost = (name, float(number)) if colon else (entry, HOT_WORD_BOOST)
+            name, boost = (name, float(number.replace("\u2212", "-"))) if colon else (entry, HOT_WORD_BOOST)
         except ValueError:  # in some languages the colon is a letter
             name, boost = entry, HOT_WORD_BOOST if ":" in alphabet.labels or alphabet.bytes_mode else math.nan
         if not abs(boost) <= _MOST_BOOST:

@@ -1,6 +1,7 @@
 """A file of text as people have it -> its sentences. It may hold prose, a list, a table or a CSV of clips."""
 
 import csv
+import html
 import itertools
 import json
 import statistics
@@ -25,6 +26,7 @@ _TEXT_COLUMNS = (*_UTTERANCE_COLUMNS, "text", "normalized_text", "raw_transcript
 _MAX_CELL = 10_000  # characters, of a header or of a cell that spans lines
 _BLOCK_LINES = 1000  # wrapping is judged a block at a time, since a corpus is often many files joined
 _HYPHENS = ("-", "\u2010", "\u00ad")
+_ENTITY = regex.compile(r"&#?\w{2,8};")  # such as &nbsp;, which text from web pages often keeps
 _CLOSING = r"""[\p{Pe}\p{Pf}\p{Pi}"']*+"""
 _ENDS_SENTENCE = regex.compile(rf"(?r)[\p{{Sentence_Terminal}}…]{_CLOSING}$")
 # Chinese and Japanese marks need no space after them.
@@ -51,9 +53,12 @@ class TextFile:
         self._table = None if self.lists_clips or self._is_json else _Table.find(path, top)
 
     def __iter__(self) -> Iterator[str]:
-        self._joined = self._cut = 0
         if self.lists_clips:
             return (sample.transcript for sample in iterate_manifest(self.path))
+        return (_ENTITY.sub(lambda found: html.unescape(found[0]), sentence) for sentence in self._as_written())
+
+    def _as_written(self) -> Iterator[str]:
+        self._joined = self._cut = 0
         if self._is_json:
             return self._sentences(self._json_texts())
         if self._table:
