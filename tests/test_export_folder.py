@@ -13,15 +13,20 @@ import soundfile
 import soxr
 import yaml
 
-from corpora import make_csv
+from corpora import TINY, demo_rows, make_csv
 from deepspeech_tf import console
 from deepspeech_tf.checkpoints import exported
+from deepspeech_tf.checkpoints.sources import load_for_use
 from deepspeech_tf.checkpoints.stored import Base, ModelSpec
+from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.export import ExportOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.alphabet import BYTES, ENGLISH, Alphabet
 from deepspeech_tf.data.manifests.read import read_manifest
+from deepspeech_tf.decoding import run_scorer
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.decoding.lm.scorer import Tuning, put_weights, read_scorer
+from deepspeech_tf.decoding.run import fingerprint
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.export import folder, plan, readme, sherpa, verify
 from deepspeech_tf.export.onnx.graph import Graph, value_info
@@ -224,3 +229,31 @@ def test_train_exports_a_folder_that_needs_nothing_else_and_names_no_path(cli, t
     shutil.rmtree(home)
     result = cli("evaluate", "--checkpoint_dir", out, "--test_files", tmp_path / "test/test.csv")
     assert f"CER: {recorded['cer']:f}" in result.out, result.err
+
+
+@slow
+def test_the_runs_scorer_goes_along_only_if_it_is_of_this_checkpoint(cli, tmp_path):
+    run = tmp_path / "run"
+    assert (
+        cli(
+            "train", "--train_files", make_csv(tmp_path / "t.csv", 4), *TINY, "--epochs", 0, "--checkpoint_dir", run
+        ).code
+        == 0
+    )
+    spec, weights = load_for_use(Config.of(checkpoint_dir=run))
+    content = run_scorer.build([text for _, text in demo_rows(4)], (), [], spec.alphabet, TextOptions())
+
+    def exported_scorer(tuned_for, *flags):
+        scorer = read_scorer(content, "")
+        with (run / "run.scorer").open("wb") as file:
+            file.write(content)
+            put_weights(file, scorer, scorer.weights, Tuning(tuned_for))
+        result = cli(
+            "export", "--checkpoint_dir", run, "--export_dir", run, "--noexport_tflite", "--noexport_savedmodel", *flags
+        )
+        assert result.code == 0 and (run / "run.scorer").exists(), result.err
+        return exported.read_export(run).scorer_path
+
+    assert exported_scorer(fingerprint(spec, weights)).read_bytes() == (run / "run.scorer").read_bytes()
+    assert exported_scorer(fingerprint(spec, weights), "--greedy") is None and not (run / "model.scorer").exists()
+    assert exported_scorer("0" * 64) is None
