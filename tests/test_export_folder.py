@@ -28,7 +28,7 @@ from deepspeech_tf.decoding.greedy import GreedyDecoder
 from deepspeech_tf.decoding.lm.scorer import Tuning, put_weights, read_scorer
 from deepspeech_tf.decoding.run import fingerprint
 from deepspeech_tf.errors import UserError
-from deepspeech_tf.export import folder, plan, readme, sherpa, verify
+from deepspeech_tf.export import folder, plan, readme, sherpa, verify, write
 from deepspeech_tf.export.onnx.graph import Graph, value_info
 from deepspeech_tf.export.origin import Origin
 from deepspeech_tf.export.write import export_model
@@ -150,6 +150,16 @@ def test_a_wrong_conversion_is_caught_and_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="ONNX model failed its check"):
         export_model(spec, weights, ExportOptions(str(tmp_path), **ONLY_ONNX))
     assert not list(tmp_path.iterdir())
+
+
+@slow
+def test_a_format_that_nobody_asked_for_cannot_stop_the_export(tmp_path, monkeypatch, capsys):
+    spec, weights, _ = random_model(feature_type="logmel")
+    monkeypatch.setattr(write, "build_clip_tflite", lambda *_: b"no model")
+    with pytest.raises(ValueError):
+        export_model(spec, weights, ExportOptions(str(tmp_path), export_tflite=True))
+    assert tmp_path / "model.onnx" in export_model(spec, weights, ExportOptions(str(tmp_path)))
+    assert "both are left out" in capsys.readouterr().err and not list(tmp_path.glob("output_graph*"))
 
 
 @slow

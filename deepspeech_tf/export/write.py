@@ -1,6 +1,7 @@
 """Export: stage the models, check them against the checkpoint, keep any earlier model, then put them in place."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import shutil
@@ -53,6 +54,7 @@ def export_model(
     """
     if not options.export_dir:
         raise UserError("Name the folder to export into with --export_dir.")
+    asked = options.export_tflite or options.export_savedmodel or options.export_zip or not options.export_onnx
     options, origin = check_possible(options, spec, scorer_path), origin or Origin()
     trained = (name for name in weights if not spec.base or layer_of(name) not in spec.base.layers)
     if broken := [name for name in trained if not np.isfinite(weights[name]).all()]:
@@ -65,8 +67,14 @@ def export_model(
         # On the CPU, the check has full float32 precision, and takes no memory from a GPU.
         with tf.device("/CPU:0"), native.as_without_gpu(), native.plain_ops():
             model = build_model(spec, weights)
-            if options.export_tflite or options.export_savedmodel:
+            try:
                 staged |= _stage_tensorflows(model, spec, weights, options, targets)
+            except Exception:  # TensorFlow Lite's converter has errors of its own
+                if asked or usage.suits_old_clients(spec):
+                    raise
+                log.warning("The .tflite or the SavedModel failed, so both are left out. --export_tflite shows why.")
+                options = dataclasses.replace(options, export_tflite=False, export_savedmodel=False)
+            if staged:
                 _stage_card_and_archive(staged, spec, options, targets, scorer_path)
             if options.export_onnx:
                 (folder := targets.staging / "onnx").mkdir()
@@ -133,6 +141,8 @@ def _stage_tensorflows(
     model: keras.Model, spec: ModelSpec, weights: Mapping[str, np.ndarray], options: ExportOptions, targets: Targets
 ) -> dict[Path, Path]:
     """The .tflite and the SavedModel: where each belongs -> where it lies, written and checked."""
+    if not (options.export_tflite or options.export_savedmodel):
+        return {}
     streaming = usage.suits_old_clients(spec)
     probe = verify.make_probe(model, spec, options.n_steps if streaming else 1)
     staged = {}
