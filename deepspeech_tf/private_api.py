@@ -14,11 +14,14 @@ NUMBA_WITHOUT_REFERENCE_COUNTS = {"_nrt": False}
 def cache_numba_function(dispatcher: Any, on_damage: Callable[[], None], on_no_room: Callable[[], None]) -> None:
     """As `cache=True`, whose own cache ends the program on a torn file or a full disk."""
     from numba.core.caching import FunctionCache
+    from numba.core.runtime import rtsys
 
     class ForgivingCache(FunctionCache):
-        def load_overload(self, *arguments: Any) -> Any:
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            """Numba's own first imports all that compiling needs, SciPy too, which takes half a second."""
+            rtsys.initialize(context)
             try:
-                return super().load_overload(*arguments)
+                return self._load_overload(signature, context)
             except Exception:  # a torn pickle can raise anything
                 on_damage()
                 with contextlib.suppress(OSError):
