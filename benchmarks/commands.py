@@ -32,9 +32,7 @@ def timed(command: Sequence[object]) -> Timed:
 
 def print_races(races: Mapping[str, Race], rounds: int) -> dict[str, str]:
     """The contenders take turns, so that a change in the machine's load hits all. Returns what each last printed."""
-    print(
-        "| Work | By | Seconds | CPU seconds | Times as fast | By CPU time |\n|---|---|---:|---:|---:|---:|"
-    )
+    print("| Work | By | Seconds | CPU seconds | Times as fast | By CPU time |\n|---|---|---:|---:|---:|---:|")
     outputs = {}
     for work, race in races.items():
         turns = [{name: timed(command) for name, command in race.items()} for _ in range(rounds)]
