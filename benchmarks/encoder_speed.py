@@ -141,6 +141,8 @@ def run_benchmark(arguments: argparse.Namespace) -> None:
     path = arguments.results or arguments.work / "encoder_speed.json"
     results = json.loads(path.read_text()) if path.exists() else {"rows": {}}
     results["setup"] = peers.describe_setup({"transformers": python})
+    if arguments.cpu_time:
+        results["setup"]["CPU"] += ", by CPU time"
     samples = list(read_manifest(str(arguments.corpus / "train.csv")))
     clips = [
         (each.read(peers.SAMPLE_RATE).samples, each.transcript)

@@ -19,7 +19,7 @@ NAMES = {
     "onnxruntime": "onnxruntime",
     "limit": "the limit",
 }
-_WIDTH, _NAMES_END, _BARS_START, _LONGEST_BAR, _LINE = 800, 370, 378, 370, 17
+_WIDTH, _NAMES_END, _BARS_START, _LONGEST_BAR, _LINE = 760, 180, 188, 510, 17
 _OURS, _PEER, _INK = "#1f6feb", "#9aa4af", "#1f2328"
 
 
@@ -46,13 +46,14 @@ def draw_chart(*results: dict[str, Any]) -> str:
     title, cpu = "Speed, in seconds of audio per second", results[0]["setup"]["CPU"]
     parts = [
         _text(16, 26, title, ' font-size="16" font-weight="bold"'),
-        _text(16, 45, f"{cpu}. Medians; a line joins the slowest and the fastest turn. Each group has its own scale."),
+        _text(16, 45, f"{cpu}. Medians; a line joins the slowest and the fastest turn. Scales differ by group."),
     ]
     y = 62
     for heading, group in groups.items():
         speeds = {name: group[name] for name in in_order(group) if not name.startswith("limit")}
         scale = _LONGEST_BAR / max(map(max, speeds.values()))
         parts.append(_text(16, y + 12, heading, ' font-weight="bold"'))
+        y += _LINE
         for name, values in speeds.items():
             middle, low, high = median(values), _BARS_START + min(values) * scale, _BARS_START + max(values) * scale
             colour = _OURS if name.startswith("ours") else _PEER
