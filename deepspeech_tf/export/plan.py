@@ -24,7 +24,7 @@ STAMP = b"%s %d" % (MARK, FORMAT_VERSION)
 SAVED_MODEL_STAMP = Path("assets.extra", "written_by.txt")
 README_FILE, TOKENS_FILE = "README.md", "tokens.txt"
 # Beside model.onnx. The README may be the user's own, and confidence.json a run's, so they have rules of their own.
-ONNX_FILES = (exported.MODEL_FILE, exported.WEIGHTS_FILE, exported.SCORER_FILE, TOKENS_FILE)
+ONNX_FILES: tuple[str, ...] = (exported.MODEL_FILE, exported.WEIGHTS_FILE, exported.SCORER_FILE, TOKENS_FILE)
 ONNX_FILES += (exported.TRAINED_ON_FILE, exported.DESCRIPTION_FILE)
 
 _NAME_FLAGS = ("export_file_name", "export_author_id", "export_model_name", "export_model_version")

@@ -107,7 +107,8 @@ def _convolution(graph: Graph, node: onnx.NodeProto, kernel: np.ndarray) -> None
 
 
 def _lstm(graph: Graph, node: onnx.NodeProto) -> None:
-    kernels, scaling = [], []
+    kernels: list[str] = []
+    scaling: list[str] = []
     for name in node.input[1:3]:
         values, scales = rounded_kernel(graph.constants[name][0].T)
         kernels.append(graph.constant(values[None]))
