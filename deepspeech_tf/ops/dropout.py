@@ -78,7 +78,9 @@ def stock_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
 
     def factors(shape: np.ndarray, key: np.ndarray, counter: np.ndarray) -> list[np.ndarray]:
         draws = drawn_levels([*shape, 2], key, counter).view(np.uint32)[..., 0]
-        return [np.multiply(draws & (steps - 1) >= lowest, factor_bits, out=native.empty(shape, factor_bits.dtype))]
+        return [
+            np.multiply(draws & (steps - 1) >= lowest, factor_bits, out=native.empty(draws.shape, factor_bits.dtype))
+        ]
 
     key_and_counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
     return x * native.call(factors, [tf.shape(x), *key_and_counter], [tf.TensorSpec.from_tensor(x)])[0]

@@ -235,7 +235,7 @@ def _forward(settings: _Settings, query: Any, key: Any, value: Any, table: Any, 
 
 
 def _backward(settings: _Settings, _: bool, dy: Any, query: Any, key: Any, value: Any, *others: Any) -> list[Any]:
-    return _run(settings, [query, key, value, dy], *others[:2], backward=True)
+    return _run(settings, [query, key, value, dy], others[0], others[1], backward=True)
 
 
 def stage(
