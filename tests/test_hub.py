@@ -90,6 +90,8 @@ def test_a_broken_download_goes_on_where_it_stopped_and_then_needs_no_network(hu
     hub.shutdown()
     hub.server_close()
     assert open_pretrained("hf://us/w2v-bert").base == open_pretrained(f"hf://us/w2v-bert@{COMMIT}").base == base
+    with pytest.raises(UserError, match=r"cannot be downloaded.*These need no download: hf://us/w2v-bert\.$"):
+        open_pretrained("hf://us/hubert")
 
 
 def test_shards_and_adapters_are_downloaded(hub):

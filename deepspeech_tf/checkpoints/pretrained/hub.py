@@ -158,5 +158,15 @@ def _failures_explained(repository: str) -> Iterator[None]:
             raise
         raise UserError(
             f"hf://{repository} cannot be downloaded ({error}). Check the connection and run the command again: it "
-            "goes on where it stopped. Or download the model elsewhere, and name its folder."
+            f"goes on where it stopped. Or download the model elsewhere, and name its folder.{_downloaded_already()}"
         ) from None
+
+
+def _downloaded_already() -> str:
+    """A sentence that names the speech models in Hugging Face's cache, if there are any."""
+    from huggingface_hub import constants
+
+    folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*"))
+    addresses = ("hf://" + "/".join(each.name.split("--")[1:]) for each in folders)
+    found = [each for each in addresses if cached(each, ["preprocessor_config.json"])]
+    return f" These need no download: {', '.join(found)}." if found else ""
