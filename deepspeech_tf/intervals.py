@@ -6,6 +6,7 @@ groups' deviations from the mean while each keeps its size, and takes the quanti
 bootstrap-t). benchmarks/interval_coverage.py measures both.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,10 +55,16 @@ def _standard_error(errors: np.ndarray, lengths: np.ndarray, within: float) -> n
     return np.sqrt(np.maximum(jackknife, modelled))
 
 
+@functools.cache
+def _students_quantiles(degrees: int) -> np.ndarray:
+    """Of the size of t: one for each resample, in ascending order."""
+    from scipy.special import stdtrit  # late, since it takes a tenth of a second
+
+    return stdtrit(degrees, 0.5 + 0.5 * (np.arange(_RESAMPLES) + 0.5) / _RESAMPLES)
+
+
 def _bootstrap(clip_errors: ArrayLike, clip_lengths: ArrayLike, groups: ArrayLike) -> tuple[float, float, float] | None:
     """The pooled rate, its 95% margin, and the p-value of a true rate of 0. None for too few groups."""
-    from scipy.special import stdtr, stdtrit  # late, since it takes a tenth of a second
-
     has_text = np.asarray(clip_lengths) > 0
     clip_errors, clip_lengths = np.asarray(clip_errors, float)[has_text], np.asarray(clip_lengths, float)[has_text]
     numbers = np.unique(np.asarray(groups)[has_text], return_inverse=True)[1]
@@ -78,16 +85,18 @@ def _bootstrap(clip_errors: ArrayLike, clip_lengths: ArrayLike, groups: ArrayLik
     statistics = np.abs(drawn.sum(-1) / lengths.sum() - rate) / _standard_error(drawn, lengths, within)
 
     # A few deviations show nothing of the tails, so the result is never bolder than Student's t.
-    critical = max(np.quantile(statistics, 0.95), stdtrit(count - 1, 0.975))
+    statistics = np.maximum(np.sort(statistics), _students_quantiles(count - 1))
 
-    # If one speaker says most, the mean of the groups' rates is surer than the pooled rate, and an interval that
-    # reaches all of that mean's own is wide enough.
+    # How far the pooled rate may lie from the true one, judged in two ways. If one speaker says most, the second is
+    # the sharper: the plain mean of the groups' rates is then surer, and its distance from the pooled rate is known.
     rates = errors / lengths
-    error_of_mean = np.sqrt(max(rates.var(ddof=1), np.mean(within / lengths)) / count)
-    estimates = [(0, _standard_error(errors, lengths, within)), (abs(rates.mean() - rate), error_of_mean)]
-    margin = min(offset + critical * error for offset, error in estimates)
-    distance = max(max(0, abs(rate) - offset) / error for offset, error in estimates)
-    p_value = max(np.mean(statistics >= distance), 2 * stdtr(count - 1, -distance))
+    of_mean = statistics * np.sqrt(max(rates.var(ddof=1), np.mean(within / lengths)) / count)
+    distances = [
+        statistics * _standard_error(errors, lengths, within),
+        np.abs(rates.mean() - rate + np.concatenate([of_mean, -of_mean])),
+    ]
+    margin = min(np.quantile(each, 0.95) for each in distances)
+    p_value = min(np.mean(each >= abs(rate)) for each in distances)
     return rate, float(margin), float(p_value)
 
 
