@@ -66,7 +66,7 @@ def _facts(clips: ClipSet, trained_on: TrainingData) -> dict[str, Any]:
 
 def record_stop(folder: Path, engine: Engine, monitor: Monitor) -> None:
     progress, options = engine.setup.progress, engine.setup.config.training
-    reason = f"it reached --epochs {options.epochs}"
+    reason = f"it reached --epochs {options.epochs}" if options.epochs else "--epochs 0 asks for no more"
     if progress.stopped_early:
         reason = (
             f"the dev loss has not fallen by --es_min_delta {options.es_min_delta:g} for --es_epochs "

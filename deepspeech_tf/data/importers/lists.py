@@ -60,7 +60,8 @@ def _segment(cells: Mapping[str, Any], audio: str) -> tuple[float | None, float 
 def table(path: Path, rows: Iterable[Row], locate: Callable[[Mapping[str, Any]], str]) -> Document:
     """Each column of text is a tier. `locate` gives the audio of a row."""
     columns: dict[str, dict[int, str]] = defaultdict(dict)  # the cells of each, by the clip's index
-    clips, document, is_translated = [], Document(path, []), False
+    clips: list[Utterance] = []
+    document, is_translated = Document(path, []), False
     for place, cells in rows:
         try:
             if not (audio := locate(cells)):
