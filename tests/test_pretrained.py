@@ -94,7 +94,8 @@ def test_each_clip_is_encoded_once_at_each_speed_and_a_damaged_one_again(run, co
 
 @pytest.mark.slow
 def test_a_stopped_run_keeps_its_choice_and_ends_as_an_unbroken_one(run, corpus, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "choose", lambda *_: (choice.CANDIDATES[0], {"epochs": 2}))
+    encoder, chosen = choice.choose(10, 1e11, 16e9)
+    monkeypatch.setattr(choice, "choose", lambda *_: (encoder, chosen | {"epochs": 2}))
     command, calls, load = (
         recipe(corpus, ENCODERS / "w2v-bert", tmp_path / "run"),
         [],
@@ -109,7 +110,7 @@ def test_a_stopped_run_keeps_its_choice_and_ends_as_an_unbroken_one(run, corpus,
 
     monkeypatch.setattr(EncodedPipeline, "load", fail_in_epoch_2)
     assert cli(*command).code == 2
-    monkeypatch.setattr(choice, "choose", lambda *_: (choice.CANDIDATES[0], {"epochs": 3}))
+    monkeypatch.setattr(choice, "choose", lambda *_: (encoder, {"epochs": 3, "dropout_rate": 0.05}))
     result = cli(*command)
     assert result.code == 0 and "Keeping the encoder and the settings" in result.err, result.err
     for name, value in own_weights(run).items():
