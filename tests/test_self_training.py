@@ -21,7 +21,7 @@ from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.self_training import folder as round_folder
 from deepspeech_tf.self_training.drafting import Rated, most_confident
-from deepspeech_tf.training import resume
+from deepspeech_tf.training import choice, resume
 from deepspeech_tf.training.trainer import Trainer
 from helpers import DATA
 
@@ -245,9 +245,10 @@ def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
     assert [counts[each] for each in clips_of(read_csv(str(corpus / "more/clips.csv"))).content_ids.tolist()] == [1] * 4
     assert len(set(encoded)) == 3 * 4 + 2 + 2 + 4  # the transcribed clips have three speeds
 
-    # The run goes on from the kept model, and the family's own dropout is not taken for a forgotten flag.
+    # The run goes on from the kept model, and the dropout that the recipe chose is not taken for a forgotten flag.
     warnings = []
     monkeypatch.setattr(resume.log, "warning", lambda *words: warnings.append(words))
-    config = Config.of(config="pretrained", checkpoint_dir=tmp_path / "run", speed_factors=1, train_batch_seconds=18)
-    initial = resume.initial_state(config, [])
+    again = {"train_files": corpus / "train/clips.csv", "speed_factors": 1, "train_batch_seconds": 18}
+    config = Config.of(config="pretrained", checkpoint_dir=tmp_path / "run", **again)
+    initial = resume.initial_state(choice.with_choice(config, [], has_gpu=False), [])
     assert (initial.was_finished, warnings) == (True, [])
