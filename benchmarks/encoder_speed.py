@@ -26,7 +26,6 @@ from deepspeech_tf import files
 from deepspeech_tf.data.alphabet import build_alphabet
 from deepspeech_tf.data.manifests.read import read_manifest
 from deepspeech_tf.devices.machine import cpu_has_bfloat16
-from deepspeech_tf.errors import UserError
 from speed_chart import draw_chart, in_order, name_of
 from train_speed import Process
 
@@ -171,10 +170,7 @@ def main() -> None:
     parser.add_argument("--cpu_time", action="store_true", help="in place of wall time: for one core of a busy machine")
     parser.add_argument("--results", type=Path, help="the JSON file. Rows already in it are kept unless run again")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
-    try:
-        run_benchmark(parser.parse_args())
-    except UserError as error:
-        parser.exit(2, f"{error}\n")
+    peers.run(run_benchmark, parser)
 
 
 if __name__ == "__main__":

@@ -97,10 +97,7 @@ def main() -> None:
     parser.add_argument("--file_seconds", type=int, nargs="+", default=[5, 30], help="for transcribe")
     parser.add_argument("--only", choices=("evaluate", "transcribe"))
     parser.add_argument("--rounds", type=int, default=2)
-    try:
-        run_benchmark(parser.parse_args())
-    except UserError as error:
-        parser.exit(2, f"{error}\n")
+    peers.run(run_benchmark, parser)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import argparse
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,14 @@ def add_transformers_arguments(parser: argparse.ArgumentParser) -> None:
     packages = " ".join(INSTALLS["transformers"][0])
     parser.add_argument("--torch_python", help=f"a Python after `pip install {packages}`. Else one is made in --work")
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks" / "work", help="for logs and JSON")
+
+
+def run(benchmark: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+    """With the command line's arguments. A problem that the user can fix gives exit code 2, and no traceback."""
+    try:
+        benchmark(parser.parse_args())
+    except UserError as error:
+        parser.exit(2, f"{error}\n")
 
 
 def python_with(peer: str, ready: str | None, base: str | None, work: Path) -> str:

@@ -104,10 +104,7 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, default=8, help="theirs")
     parser.add_argument("--rate", type=float, default=3e-4, help="their peak learning rate: the example's")
     parser.add_argument("--only_theirs", action="store_true")
-    try:
-        run_benchmark(parser.parse_args())
-    except UserError as error:
-        parser.exit(2, f"{error}\n")
+    peers.run(run_benchmark, parser)
 
 
 if __name__ == "__main__":

@@ -277,10 +277,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="timed epochs; Keras and Coqui run half as many")
     parser.add_argument("--results", type=Path, help="the JSON file. Rows already in it are kept unless run again")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
-    try:
-        run_benchmark(parser.parse_args())
-    except UserError as error:
-        parser.exit(2, f"{error}\n")
+    peers.run(run_benchmark, parser)
 
 
 if __name__ == "__main__":
