@@ -1,5 +1,7 @@
 """Which clips go into which batch. A plan depends only on the lengths, the seed and the epoch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 # Clips are sorted by their length give or take this share: enough to change a batch's members from
@@ -19,6 +21,18 @@ def padded_frames(frames: int) -> int:
     frames = max(1, int(frames))
     step = 4 if frames <= 256 else max(8, 1 << (frames - 1).bit_length() >> 7)
     return -(-frames // step) * step
+
+
+def padded(arrays: Sequence[np.ndarray], length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    padded: np.ndarray = np.zeros((len(arrays), length, *arrays[0].shape[1:]), dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return padded, np.array([len(array) for array in arrays], np.int32)
+
+
+def padded_features(matrices: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each clip's [frames, size] -> float32 [batch, `padded_frames`, size], and the lengths."""
+    return padded(matrices, padded_frames(max(map(len, matrices))), np.float32)
 
 
 def in_order(num_clips: int, batch_size: int) -> Plan:

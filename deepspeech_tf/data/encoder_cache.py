@@ -16,7 +16,7 @@ import numpy as np
 from deepspeech_tf import files
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.console import log, size
-from deepspeech_tf.data.batching import padded_frames
+from deepspeech_tf.data.batching import padded_features
 from deepspeech_tf.errors import UserError
 
 FORMAT_VERSION = 1
@@ -35,11 +35,7 @@ def in_batches(frozen_part: keras.Model) -> Run:
     graph = tf.function(lambda *inputs: frozen_part(inputs), input_signature=signature, autograph=False)
 
     def run(features: Sequence[np.ndarray]) -> list[np.ndarray]:
-        lengths = np.array([len(each) for each in features], np.int32)
-        batch = np.zeros((len(features), padded_frames(lengths.max()), features[0].shape[1]), np.float32)
-        for row, each in zip(batch, features, strict=True):
-            row[: len(each)] = each
-        outputs, frames = (tensor.numpy() for tensor in graph(batch, lengths))
+        outputs, frames = (tensor.numpy() for tensor in graph(*padded_features(features)))
         return [row[:count] for row, count in zip(outputs, frames, strict=True)]
 
     return run

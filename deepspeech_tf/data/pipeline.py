@@ -17,7 +17,7 @@ from deepspeech_tf.data.audio.reading import AudioError
 from deepspeech_tf.data.augment import Augmenter, speed
 from deepspeech_tf.data.augment.chain import Chain
 from deepspeech_tf.data.augment.context import BEFORE_CACHE
-from deepspeech_tf.data.batching import Plan, padded_frames
+from deepspeech_tf.data.batching import Plan, padded, padded_features
 from deepspeech_tf.data.feature_cache import FILE_NAME, FeatureCache
 from deepspeech_tf.data.manifests.check import frames_needed
 from deepspeech_tf.data.manifests.corpus import ClipSet
@@ -275,14 +275,4 @@ class Pipeline:
 
 
 def padded_batch(matrices: list[np.ndarray], transcripts: list[np.ndarray]) -> tuple[np.ndarray, ...]:
-    return (
-        *_padded(matrices, padded_frames(max(map(len, matrices))), np.float32),
-        *_padded(transcripts, max(map(len, transcripts)), np.int32),
-    )
-
-
-def _padded(arrays: list[np.ndarray], length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    padded: np.ndarray = np.zeros((len(arrays), length, *arrays[0].shape[1:]), dtype)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return padded, np.array([len(array) for array in arrays], np.int32)
+    return *padded_features(matrices), *padded(transcripts, max(map(len, transcripts)), np.int32)

@@ -31,7 +31,7 @@ FORMAT_VERSION = 2
 FEWEST_WORDS = 50  # to calibrate on
 
 _KIND = files.Kind("confidence")
-_FEATURES: tuple[str, ...] = (
+_FEATURES = (
     "bias",
     "posterior",
     "log_odds",
@@ -41,8 +41,11 @@ _FEATURES: tuple[str, ...] = (
     "length",
     "neighbours",
     "unknown",
+    # Version 1 lacks the rest, so they count for nothing there.
+    "flattened",
+    "among_rivals",
+    "scorer_bonus",
 )
-_FEATURES += ("flattened", "among_rivals", "scorer_bonus")  # version 1 lacks these, so they count for nothing there
 _UNCALIBRATED = {"posterior": 1.0}
 _PRIOR = 1.0  # how strongly the fit is held to that, which matters only on a small dev set
 _TEMPERATURE = 2.0  # flattens scores by which nearly every word would be certain

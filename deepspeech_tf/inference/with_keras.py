@@ -66,10 +66,7 @@ class KerasRunner(Runner):
         return self._network
 
     def batch_logits(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        features = [self.spec.extractor(samples) for samples in clips]
-        lengths = np.array([len(each) for each in features], np.int32)
-        padded = batching.padded_frames(lengths.max())
-        batch = np.stack([np.pad(each, [(0, padded - len(each)), (0, 0)]) for each in features])
+        batch, lengths = batching.padded_features([self.spec.extractor(samples) for samples in clips])
         logits, frames = self._run(self._whole, batch, lengths)
         return [row[:count] for row, count in zip(logits, frames.numpy(), strict=True)]
 
