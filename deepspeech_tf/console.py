@@ -85,6 +85,16 @@ def configure(log_level: int, show_progressbar: bool = True) -> None:
     log.setLevel(_LEVELS[log_level])
 
 
+@contextlib.contextmanager
+def only_errors() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def set_recipe_flags(names: Iterable[str]) -> None:
     global _recipe_flags
     _recipe_flags = frozenset(names)

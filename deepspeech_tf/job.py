@@ -57,7 +57,7 @@ def run(config: Config, listings: Sequence[Listing], show: Show, engine: Engine 
         )
     engine = engine or Engine()
     devices = engine.start(config.devices)
-    config = with_choice(config, listings, engine.on_gpu)
+    config = with_choice(config, listings, devices, engine.on_gpu)
     with out_of_memory_explained():
         if config.data.train_files:
             evaluations = _train(config, listings, engine, show)
@@ -84,7 +84,7 @@ def evaluator_for(
         trained_on = data_history.completed(spec, config.load_dir, saying=transcripts(listings)).trained_on
         corpus = leaks.leave_out(corpus, leaks.find(corpus, trained_on))
     with devices.strategy.scope():
-        model = build_model(spec, weights, precision=precision)
+        model = build_model(spec, weights, precision=precision, constant=spec.family.pretrained_layers)
     return KerasEvaluator(model, devices.strategy, pipeline), corpus
 
 

@@ -9,10 +9,13 @@ import pytest
 
 from corpora import events, make_csv, stored
 from deepspeech_tf import api
+from deepspeech_tf.checkpoints import sources
 from deepspeech_tf.checkpoints.pretrained.source import open_pretrained
 from deepspeech_tf.cli.main import main
+from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.encoder_cache import EncoderCache
+from deepspeech_tf.models.build import build_model, named_weights
 from deepspeech_tf.training import choice
 from helpers import DATA, run_script
 
@@ -94,8 +97,8 @@ def test_each_clip_is_encoded_once_at_each_speed_and_a_damaged_one_again(run, co
 
 @pytest.mark.slow
 def test_a_stopped_run_keeps_its_choice_and_ends_as_an_unbroken_one(run, corpus, cli, tmp_path, monkeypatch):
-    encoder, chosen = choice.choose(10, 1e11, 16e9)
-    monkeypatch.setattr(choice, "choose", lambda *_: (encoder, chosen | {"epochs": 2}))
+    chosen = choice.schedule_for(10)
+    monkeypatch.setattr(choice, "schedule_for", lambda _: chosen | {"epochs": 2})
     command, calls, load = (
         recipe(corpus, ENCODERS / "w2v-bert", tmp_path / "run"),
         [],
@@ -110,7 +113,7 @@ def test_a_stopped_run_keeps_its_choice_and_ends_as_an_unbroken_one(run, corpus,
 
     monkeypatch.setattr(EncodedPipeline, "load", fail_in_epoch_2)
     assert cli(*command).code == 2
-    monkeypatch.setattr(choice, "choose", lambda *_: (encoder, {"epochs": 3, "dropout_rate": 0.05}))
+    monkeypatch.setattr(choice, "schedule_for", lambda _: {"epochs": 3, "dropout_rate": 0.05})
     result = cli(*command)
     assert result.code == 0 and "Keeping the encoder and the settings" in result.err, result.err
     for name, value in own_weights(run).items():
@@ -231,12 +234,11 @@ def test_an_augmentation_that_a_waveform_cannot_have_is_refused(corpus, cli, tmp
     assert result.code == 2 and "this model reads the waveform" in result.err
 
 
-def test_the_choice_follows_the_speech_and_the_machine():
-    laptop, hour = (180e9, 16e9), 3600
-    (encoder, little), (_, more) = (choice.choose(seconds, *laptop) for seconds in (600, 4 * hour))
-    assert encoder is choice.CANDIDATES[0]
-    assert little["epochs"] > more["epochs"] and 600 * little["epochs"] < 4 * hour * more["epochs"]
-    assert little["dropout_rate"] > more["dropout_rate"] > 0
-    assert choice.choose(600, 180e9, 4e9)[0].address == "hf://openai/whisper-small"
-    assert choice.choose(50 * hour, *laptop)[0].address == "hf://openai/whisper-small"
-    assert choice.choose(50 * hour, 2e12, 16e9)[0] is encoder
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_constant_layers_hold_their_kernels_in_16_bits_and_give_the_same_logits(run, precision):
+    spec, weights = sources.load_for_use(Config.of(checkpoint_dir=str(run)))
+    features = spec.extractor(np.load(ENCODERS / "speech.npy"))[None]
+    plain, lean = (build_model(spec, weights, precision=precision, constant=each) for each in ((), ["layer_1"]))
+    halved = [name for name, weight in named_weights(lean).items() if weight.dtype == precision]
+    assert halved and all(name.startswith("layer_1/") and name.endswith("/kernel") for name in halved)
+    assert np.array_equal(*(each((features, np.array([features.shape[1]])))[0] for each in (plain, lean)))

@@ -250,5 +250,5 @@ def test_a_frozen_encoder_hears_each_piece_once(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(resume.log, "warning", lambda *words: warnings.append(words))
     again = {"train_files": corpus / "train/clips.csv", "speed_factors": 1, "train_batch_seconds": 18}
     config = Config.of(config="pretrained", checkpoint_dir=tmp_path / "run", **again)
-    initial = resume.initial_state(choice.with_choice(config, [], has_gpu=False), [])
+    initial = resume.initial_state(choice.with_choice(config, [], None, has_gpu=False), [])
     assert (initial.was_finished, warnings) == (True, [])

@@ -40,8 +40,8 @@ def _speed(invocation: Invocation) -> None:
     from deepspeech_tf.training.resume import initial_state
 
     engine = Engine()
-    engine.start(config.devices)
-    config = with_choice(config, listings, engine.on_gpu)
+    devices = engine.start(config.devices)
+    config = with_choice(config, listings, devices, engine.on_gpu)
     with tempfile.TemporaryDirectory(prefix="deepspeech-tf-speed-") as folder:  # in place of the save folder
         setup = engine.prepare(config, listings, initial_state(config, listings), Path(folder))
         figures, gpu_samples = measure.measure(engine, options)

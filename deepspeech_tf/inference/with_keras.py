@@ -53,7 +53,8 @@ class KerasRunner(Runner):
         self._device = next(iter(devices.strategy.extended.worker_devices if devices else ()), "/CPU:0")
         precision = _transcribing_precision(spec, devices) if devices else "float32"
         with tf.device(self._device), out_of_memory_explained():
-            self._network = network = build_model(spec, weights, precision=precision)
+            network = build_model(spec, weights, precision=precision, constant=spec.family.pretrained_layers)
+        self._network = network
         batch = [tf.TensorSpec([None, None, spec.extractor.size]), tf.TensorSpec([None], tf.int32)]
         self._whole = tf.function(lambda *inputs: network(inputs, training=False), batch, autograph=False)
         if self.can_stream:

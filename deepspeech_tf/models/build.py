@@ -11,6 +11,7 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.config.models import DropoutOptions
 from deepspeech_tf.errors import UserError
+from deepspeech_tf.models.transformer import constant_stages
 
 
 def build_model(
@@ -19,13 +20,18 @@ def build_model(
     dropout: DropoutOptions | None = None,
     seed: int = 0,
     precision: str = "float32",
+    constant: Collection[str] = (),
 ) -> keras.Model:
-    """With all of `weights`, or else with fresh ones drawn from `seed`. They are float32 in any `precision`."""
+    """With all of `weights`, or else with fresh ones drawn from `seed`.
+
+    They are float32 in any `precision`, except in an encoder's `constant` layers, which are never trained or saved.
+    """
     callers_state, callers_policy = random.getstate(), keras.config.dtype_policy()
     random.seed(seed)  # Keras's initialisers draw their seeds from it
     keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
     try:
-        network = spec.family.build(spec.extractor.size, spec.alphabet.num_classes, dropout or DropoutOptions())
+        with constant_stages(constant):
+            network = spec.family.build(spec.extractor.size, spec.alphabet.num_classes, dropout or DropoutOptions())
     finally:
         random.setstate(callers_state)
         keras.config.set_dtype_policy(callers_policy)
@@ -105,4 +111,11 @@ def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray], leave:
                 f"The stored weights do not fit the network: {name} is {found} in the file and {wanted} in the "
                 "network. Use another checkpoint."
             )
-        variables[name].assign(value)
+        variables[name].assign(_as_tensor(value, variables[name].dtype))
+
+
+def _as_tensor(value: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    """A published kernel is a transposed view, which TensorFlow puts in order several times as fast as NumPy."""
+    if value.flags.c_contiguous:
+        return tf.cast(value, dtype)
+    return tf.transpose(tf.cast(value.T, dtype))

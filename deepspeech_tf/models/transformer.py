@@ -1,5 +1,7 @@
 """The layers of pretrained speech encoders that Keras lacks. Padding changes none of their results."""
 
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from deepspeech_tf.backend import keras, tf
@@ -10,6 +12,26 @@ from deepspeech_tf.ops.cpu import attention, normalization
 
 # Attention stays within windows of 30 s, so that time and memory grow in step with a longer clip.
 WINDOW_FRAMES = 1500
+
+_constant_stages: set[str] = set()
+
+
+@contextlib.contextmanager
+def constant_stages(names: Collection[str]) -> Iterator[None]:
+    """The stages of these names that are built in here must never be trained or saved: see `ConstantDense`."""
+    _constant_stages.update(names)
+    try:
+        yield
+    finally:
+        _constant_stages.clear()
+
+
+@serializable
+class ConstantDense(Dense):
+    """Holds its kernel in the type that it computes in. In 16 bits that halves the memory, and changes no result."""
+
+    def add_weight(self, *args: Any, name: str, **kwargs: Any) -> Any:
+        return super().add_weight(*args, name=name, dtype=self.compute_dtype if name == "kernel" else None, **kwargs)
 
 
 @serializable
@@ -188,7 +210,8 @@ class Parts:
         return f"{self.stage}.{part}"
 
     def dense(self, part: str, x: Any, units: int, activation: str | None = None, use_bias: bool = True) -> Any:
-        return Dense(units, activation, use_bias, "zeros", name=self.name(part))(x)
+        kind = ConstantDense if self.stage in _constant_stages else Dense
+        return kind(units, activation, use_bias, "zeros", name=self.name(part))(x)
 
     def conv(self, part: str, x: Any, channels: int, size: int, stride: int, use_bias: bool = True) -> Any:
         """Without padding."""

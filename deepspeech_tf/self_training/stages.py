@@ -40,8 +40,8 @@ _EPOCHS_EXPONENT = -0.75  # ten times the speech gets 0.18 times the epochs
 class SelfTraining:
     def __init__(self, config: Config, listings: Sequence[Listing], labelled_s: float, speech: ClipSet) -> None:
         self._started = Engine()  # each training gets a copy, so that only one network is in memory
-        self._started.start(config.devices)
-        self.config = with_choice(config, listings, self._started.on_gpu)
+        devices = self._started.start(config.devices)
+        self.config = with_choice(config, listings, devices, self._started.on_gpu)
         self.listings, self.speech, self.store = listings, speech, CheckpointStore(config.save_dir)
         self.labelled_s, self.speech_s = labelled_s, float(speech.seconds.sum())
         self.growth = 1 + config.data.drafts_share * self.speech_s / labelled_s  # of the training set

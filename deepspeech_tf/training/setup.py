@@ -134,8 +134,9 @@ def prepare(
     weights = initial.resumed.model.weights if initial.resumed else None
     # The recipe chooses its precision after the devices have started.
     precision = dataclasses.replace(runtime, options=config.devices).precision_for(spec.family)
+    untouched = _untouched_layers(spec, config.transfer)
     with runtime.strategy.scope():
-        network = build_model(spec, weights, config.dropout, options.random_seed, precision)
+        network = build_model(spec, weights, config.dropout, options.random_seed, precision, constant=untouched)
     parameters = count_parameters(network)
     log.info(
         "Network: %s, %d outputs, %s weights.", spec.family.describe(), spec.alphabet.num_classes, f"{parameters:,}"
@@ -146,7 +147,6 @@ def prepare(
         if not (initial.resumed or initial.transfer):  # a worker, which the chief sends only the other weights
             others = set(layer_names(network)) - set(spec.base.layers)
             load_weights(network, BaseWeights(spec.base, config.save_dir), leave=others)
-        untouched = [name for name in spec.base.layers if name in frozen and not config.transfer.freeze_epochs]
         spec = dataclasses.replace(spec, base=dataclasses.replace(spec.base, layers=untouched))
 
     pipeline: Pipeline
@@ -165,6 +165,12 @@ def prepare(
     batches = requested_batches(options, runtime.replicas, spec.extractor.step_ms, progress.auto_batch_size)
     _suggest_recipe(initial, train_seconds, config.general.config, "optimizer" in config.given)
     return Setup(config, spec, corpus, pipeline, network, parameters, step, batches, progress)
+
+
+def _untouched_layers(spec: ModelSpec, options: TransferOptions) -> list[str]:
+    """Those that stay as they were published."""
+    frozen = () if options.freeze_epochs else spec.family.pretrained_layers[: options.freeze_source_layers]
+    return [name for name in spec.base.layers if name in frozen] if spec.base else []
 
 
 def _frozen_layers(network: keras.Model, options: TransferOptions, progress: Progress) -> list[str]:

@@ -12,25 +12,22 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from deepspeech_tf import console
 from deepspeech_tf.checkpoints.stored import ModelSpec, layer_of
 from deepspeech_tf.config.audit import AuditOptions
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO
-from deepspeech_tf.console import count, duration, log
-from deepspeech_tf.data import batching
+from deepspeech_tf.console import count, log
 from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.manifests.corpus import ClipSet
-from deepspeech_tf.data.pipeline import Draws, Pipeline
+from deepspeech_tf.data.pipeline import Pipeline
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.inference.with_keras import KerasEvaluator
 from deepspeech_tf.models.build import build_model, load_weights, named_weights
+from deepspeech_tf.training import throwaway
 from deepspeech_tf.training.encoding import cache_for
-from deepspeech_tf.training.optimizers import rate_at
-from deepspeech_tf.training.step import ReplicaBatch, TrainStep
+from deepspeech_tf.training.step import TrainStep
 
 _FOLDS = 2
-_BATCH_S = 18.0  # unless the run has its own
 _CLIPS_A_TEST_BATCH = 8
 _HOURS_A_FOLD, _MIN_EPOCHS, _MAX_EPOCHS = 3.0, 3, 30
 _ENOUGH_S = 300
@@ -68,9 +65,9 @@ def held_out_logits(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each clip's index and logits [frames, classes]. `config` has the run's optimiser, dropout and batch size."""
     folds = fold_count(options.folds, spec, clips)
-    with devices.strategy.scope():
-        network = build_model(spec, None, config.dropout, precision=devices.precision_for(spec.family))
     frozen = [name for name in spec.family.pretrained_layers if spec.base and name in spec.base.layers]
+    with devices.strategy.scope():
+        network = build_model(spec, None, config.dropout, precision=devices.precision_for(spec.family), constant=frozen)
     own = {name: variable for name, variable in named_weights(network).items() if layer_of(name) not in frozen}
     is_our_head = bool(frozen) and frozen == spec.family.pretrained_layers and spec.trained_on.known
     afresh = is_our_head and _are_enough(clips, spec)
@@ -81,7 +78,7 @@ def held_out_logits(
     if folds > 1 and (parts := spec.family.split(network, frozen)):
         cache, network = cache_for(parts[0], spec, config.data.feature_cache, config.devices.precision), parts[1]
         pipeline = EncodedPipeline(spec, config.data, dataclasses.replace(config.augmentation, augment=()), cache)
-        _encode(pipeline, clips)
+        throwaway.encode_missing(pipeline, clips)
     else:
         pipeline = Pipeline(spec, config.data, config.augmentation if folds > 1 else None)
     evaluator = KerasEvaluator(network, devices.strategy, pipeline)
@@ -104,36 +101,8 @@ def held_out_logits(
         for name, variable in own.items():
             variable.assign(initial[name])
         step.load_state(fresh_state)
-        _train(step, pipeline, clips.select(np.flatnonzero(fold_of != fold)), config, epochs, f"Fold {fold + 1}")
+        others = clips.select(np.flatnonzero(fold_of != fold))
+        throwaway.train(step, pipeline, others, config, epochs, f"Fold {fold + 1}")
         heard = np.flatnonzero(fold_of == fold)
         for index, logits, _ in evaluator.logits(clips.select(heard), _CLIPS_A_TEST_BATCH):
             yield int(heard[index]), logits
-
-
-def _encode(pipeline: EncodedPipeline, clips: ClipSet) -> None:
-    """Those that training has not left in the cache. They are sought one by one, since a job renews its whole batch."""
-    missing = [index for index in range(len(clips)) if any(pipeline.jobs([clips.select(np.array([index]))]))]
-    if missing:
-        jobs = list(pipeline.jobs([clips.select(np.array(missing))]))
-        audio_s = sum(job.seconds for job in jobs)
-        pipeline.encoder.require_room(round(1000 * audio_s / pipeline.spec.frame_step_ms))
-        log.info("Encoding %s of speech into %s.", duration(audio_s), pipeline.encoder.folder)
-        for job in console.progress(jobs, "Encoding", len(jobs), "batches"):
-            pipeline.run(job)
-
-
-def _train(step: TrainStep, pipeline: Pipeline, clips: ClipSet, config: Config, epochs: int, title: str) -> None:
-    seed, batch_s = config.training.random_seed, config.training.train_batch_seconds or _BATCH_S
-    batch_frames = round(1000 * batch_s / pipeline.spec.extractor.step_ms)
-    # Epoch 0 would go by length.
-    plans = [batching.plan_epoch(clips.frames, 1, seed, epoch + 1, batch_frames) for epoch in range(epochs)]
-    schedule = dataclasses.replace(config.optimizer, warmup_epochs=0.1 * epochs, lr_schedule="cosine")
-    total = sum(map(len, plans))
-    batches = (
-        batch
-        for epoch, plan in enumerate(plans)
-        for batch in pipeline.batches(clips, plan, Draws(seed, epoch, epoch / epochs, 1 / total))
-    )
-    for number, batch in enumerate(console.progress(batches, title, total, "batches")):
-        rate = rate_at(schedule, schedule.learning_rate, epochs * (number + 0.5) / total, epochs)
-        step([[ReplicaBatch(batch)]], number, rate)

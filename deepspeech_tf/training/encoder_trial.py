@@ -1,0 +1,75 @@
+"""Try an encoder on a few minutes of the training speech, since no list tells how well it knows a language."""
+
+import dataclasses
+import gc
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from deepspeech_tf import console
+from deepspeech_tf.config.load import Config
+from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
+from deepspeech_tf.data.manifests.corpus import ClipSet
+from deepspeech_tf.data.manifests.listing import Listing
+from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.devices.runtime import Runtime, local_strategy
+from deepspeech_tf.inference.with_keras import KerasEvaluator
+from deepspeech_tf.training import resume, throwaway
+from deepspeech_tf.training.setup import prepare
+
+SPEECH_S = 300
+_HELD_OUT_SHARE = 0.2
+_TRAINED_S = 9000  # of speech, over all epochs. With a third of it, a head on Whisper often has not begun to spell
+_CLIPS_A_TEST_BATCH = 8
+# A small head, which ranks encoders as the recipe's own does.
+_SETTINGS = {
+    "head": "gated",
+    "head_layers": 2,
+    "head_width": 128,
+    "dropout_rate": 0.06,
+    "optimizer": "adamw",
+    "learning_rate": 0.004,
+    "beta2": 0.98,
+    "weight_decay": 0.1,
+    "train_batch_seconds": 18,
+    "augment": (),
+    "speed_factors": (),
+    "encoded_stretch": 0.2,
+    "random_seed": 0,
+    "load_train": "auto",
+}
+
+
+def held_out_cer(config: Config, encoder: Mapping[str, Any], listings: Sequence[Listing], devices: Runtime) -> float:
+    """`encoder` holds the flags that name it. What it encodes stays in the cache, for the run that follows."""
+    one_device = local_strategy("GPU" if devices.on_gpu else "CPU", 1)
+    with tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-") as folder:
+        given = {**encoder, **config.given, **_SETTINGS, "save_checkpoint_dir": folder}
+        config = dataclasses.replace(Config.from_checked(given), data=config.data)
+        cer = _try(config, listings, dataclasses.replace(devices, strategy=one_device, first_replica=0))
+    gc.collect()  # so that only one encoder is ever in memory
+    return cer
+
+
+def _try(config: Config, listings: Sequence[Listing], devices: Runtime) -> float:
+    with console.only_errors():  # the run itself says all this again
+        setup = prepare(config, listings, devices, resume.initial_state(config, listings), config.save_dir)
+    assert isinstance(setup.pipeline, EncodedPipeline)
+    learnt, held_out = _two_parts(setup.train_clips)
+    throwaway.encode_missing(setup.pipeline, setup.train_clips.select(np.union1d(learnt, held_out)))
+    clips = setup.train_clips.select(learnt)
+    epochs = round(_TRAINED_S / clips.seconds.sum()) or 1
+    throwaway.train(setup.step, setup.pipeline, clips, setup.config, epochs, "Training a small head")
+    evaluator = KerasEvaluator(setup.step.network, devices.strategy, setup.pipeline)
+    decoder = GreedyDecoder(setup.spec.alphabet)
+    return evaluator.evaluate(setup.train_clips.select(held_out), _CLIPS_A_TEST_BATCH, decoder).cer
+
+
+def _two_parts(clips: ClipSet) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of those to learn from, and of those to score. A checksum of the audio puts them in random order."""
+    order = np.unique(clips.content_ids, return_index=True)[1]
+    order = order[: max(2, np.searchsorted(np.cumsum(clips.seconds[order]), SPEECH_S))]
+    held_out = max(1, round(_HELD_OUT_SHARE * len(order)))
+    return np.sort(order[held_out:] if len(order) > 1 else order), np.sort(order[:held_out])
