@@ -31,6 +31,12 @@ def test_less_speech_is_seen_more_often_and_with_more_dropout():
     assert little["dropout_rate"] > more["dropout_rate"] > 0
 
 
+def test_a_typed_batch_size_beats_the_chosen_seconds(tmp_path):
+    csv, named = make_csv(tmp_path / "train.csv", 2), {"load_checkpoint_dir": str(ENCODERS / "whisper")}
+    assert chosen(csv, **named).training.train_batch_seconds == 18
+    assert chosen(csv, **named, train_batch_size=2).training.train_batch_seconds == 0
+
+
 @pytest.fixture
 def offer(monkeypatch, tmp_path):
     """Puts two folders in the place of the published encoders."""

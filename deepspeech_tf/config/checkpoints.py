@@ -58,7 +58,9 @@ class TransferOptions:
     )
     freeze_epochs: int = option(0, "Freeze them for the first N epochs only. 0: for good.", minimum=0)
     choose_encoder: bool = option(
-        False, "Choose a pretrained encoder and the epochs from the speech and the machine, where no flag gives them."
+        False,
+        "Choose a pretrained encoder, the epochs, the dropout and the batches from the speech and the machine, where "
+        "no flag gives them.",
     )
     keep_shared_labels: bool = option(
         False, "Start the new output layer from the source's columns for the blank and the shared labels."

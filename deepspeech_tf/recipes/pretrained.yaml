@@ -1,5 +1,5 @@
 # From minutes or hours of speech in any language: a small head on a frozen pretrained encoder.
-# The encoder, the epochs and the dropout are chosen from the amount of speech and the machine.
+# The encoder, the epochs, the dropout and the batches are chosen from the speech and the machine.
 choose_encoder: true
 drop_source_layers: auto
 freeze_source_layers: auto
@@ -10,7 +10,6 @@ beta2: 0.98
 weight_decay: 0.1
 warmup_epochs: 1
 lr_schedule: cosine
-train_batch_seconds: 18
 dev_batch_size: 8
 test_batch_size: 8
 best_by: cer

@@ -52,8 +52,9 @@ _WINNING_SHARE = 0.9  # of the other's errors. It is larger and slower, so it mu
 _LEAST_TRIED_S = 180
 _WHOLLY_FROZEN = TransferOptions(drop_source_layers=AUTO, freeze_source_layers=AUTO, choose_encoder=True)
 
-_CHOSEN = ("load_checkpoint_dir", "epochs", "dropout_rate", "precision")
+_CHOSEN = ("load_checkpoint_dir", "epochs", "dropout_rate", "train_batch_seconds", "precision")
 _LONGEST_ENCODING_S = 4 * 3600  # beyond which a lighter encoder is taken
+_MOST_TRAINED_S = 300 * 3600  # over all epochs: an hour or two of a CPU
 _MOST_OF_MEMORY = 0.7
 _BYTES_A_NUMBER_A_SECOND = 2 * 50  # in the cache
 
@@ -83,10 +84,14 @@ def finalists(train_s: float, flops: float, memory_bytes: float) -> list[Candida
 
 
 def schedule_for(train_s: float) -> dict[str, Any]:
-    """Less speech is seen more often, so it needs more dropout."""
-    epochs = min(max(round(120 * (600 / train_s) ** 0.6), 5), 300)  # 120 for ten minutes, and 41 for an hour
-    dropout_rate = min(max(round(0.14 * (600 / train_s) ** 0.2, 2), 0.05), 0.15)  # 0.14 and 0.1
-    return {"epochs": epochs, "dropout_rate": dropout_rate}
+    """Less speech is seen more often, so it needs more dropout. The comments are for 10 minutes, 1 hour and 4 hours."""
+    amount = train_s / 600
+    most_epochs = _MOST_TRAINED_S / train_s
+    return {
+        "epochs": max(round(min(120 * amount**-0.35, most_epochs, 300)), 5),  # 120, 64, 39
+        "dropout_rate": min(max(round(0.14 * amount**-0.13, 2), 0.05), 0.15),  # 0.14, 0.11, 0.09
+        "train_batch_seconds": min(max(round(18 * amount**0.25), 18), 60),  # 18, 28, 40
+    }
 
 
 def _flags_for(encoder: Candidate, config: Config, has_gpu: bool) -> dict[str, Any]:
@@ -190,6 +195,8 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
     given = {**values, **config.given}
     if config.counts_hours:
         given.pop("epochs", None)
+    if "train_batch_size" in config.given and "train_batch_seconds" not in config.given:
+        given.pop("train_batch_seconds", None)
     filled = Config.from_checked(given)
     return dataclasses.replace(filled, data=config.data)  # which has --auto_input_dataset resolved
 
