@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf import __version__, files
+from deepspeech_tf.checkpoints import mapped_onnx
 from deepspeech_tf.checkpoints.stored import Base, ModelSpec
 from deepspeech_tf.config.data import TextOptions
 from deepspeech_tf.config.features import FeatureOptions
@@ -78,6 +79,10 @@ def open_session(model: Path | bytes, threads: int = 0) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4  # an error is raised anyway
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between clips, its threads would only wait
+    if isinstance(model, Path) and not model.with_name(WEIGHTS_FILE).exists():
+        path = model.resolve()  # the runtime follows no link out of a folder
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        model = mapped_onnx.description(path)
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 

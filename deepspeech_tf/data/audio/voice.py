@@ -1,5 +1,6 @@
 """Where audio holds speech: sound that rises from its background and falls again, whatever the level of either."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -36,37 +37,44 @@ def hop_samples(rate: int) -> int:
 
 def band_power(samples: np.ndarray, rate: int) -> np.ndarray:
     """samples [samples] -> [frames, bands]. A frame's window is two hops long."""
-    from scipy import fft  # late, since it slows the start of commands that never need it
-
     hop = hop_samples(rate)
     edges = np.unique(np.minimum(np.array(_BAND_EDGES_HZ) * 2 * hop // rate, hop))
     if len(samples) < 2 * hop:
         return np.zeros((0, len(edges) - 1))
     windows = sliding_window_view(samples, 2 * hop)[::hop] * (np.hanning(2 * hop) / hop).astype(np.float32)
-    parts = fft.rfft(windows).view(windows.dtype)[:, : 2 * edges[-1]]  # the real and the imaginary one of each bin
+    spectra = np.fft.rfft(windows)
+    parts = spectra.view(spectra.real.dtype)[:, : 2 * edges[-1]]  # the real and the imaginary one of each bin
     return np.add.reduceat(np.square(parts), 2 * edges[:-1], axis=1).astype(np.float64)
+
+
+def _sliding(combine: np.ufunc, values: np.ndarray, frames: int) -> np.ndarray:
+    """Combines so many frames around each. Importing SciPy's filters would take a tenth of a short command's time."""
+    padded = np.pad(values, [(frames // 2, (frames - 1) // 2)] + [(0, 0)] * (values.ndim - 1), "symmetric")
+    return functools.reduce(combine, (padded[start : start + len(values)] for start in range(frames)))
 
 
 def speech_runs(power: np.ndarray) -> list[Span]:
     """`band_power` -> the runs of speech, in order."""
-    from scipy import ndimage
+    if not len(power):
+        return []
 
     def highest_within(seconds: float, values: np.ndarray) -> np.ndarray:
-        return ndimage.maximum_filter1d(values, 2 * frames_in(seconds) + 1)
+        return _sliding(np.maximum, values, 2 * frames_in(seconds) + 1)
 
-    level_db = 10 * np.log10(ndimage.uniform_filter1d(power + _SILENCE, frames_in(_SMOOTHING_S), axis=0))
+    smoothed, steady = frames_in(_SMOOTHING_S), frames_in(_STEADY_S) + 1
+    level_db = 10 * np.log10(_sliding(np.add, power + _SILENCE, smoothed) / smoothed)
     # An opening levels every peak that is narrower than its window, and follows steps and slopes exactly.
-    background_db = ndimage.grey_opening(level_db, (frames_in(_STEADY_S) + 1, 1))
+    background_db = _sliding(np.maximum, _sliding(np.minimum, level_db, steady), steady)
     rises_db = level_db - background_db
     rise_db, loudest_db = rises_db.max(axis=1), level_db.max(axis=1)
     is_voice = ((rises_db > _RISE_DB).sum(axis=1) > 1) & (np.ptp(rises_db, axis=1) > _CONTRAST_DB)
     frame_rises_db = 10 * np.log10(power + _SILENCE) - background_db
-    is_voice &= ndimage.minimum_filter1d(frame_rises_db, frames_in(_HELD_S), axis=0).max(axis=1) > _RISE_DB
+    is_voice &= _sliding(np.minimum, frame_rises_db, frames_in(_HELD_S)).max(axis=1) > _RISE_DB
     is_echo = loudest_db < highest_within(_ECHO_S, loudest_db) - _ECHO_DB
     is_speech = (rise_db > _RISE_DB) & ~is_echo & highest_within(_NEAR_S, is_voice)
     is_marked = frame_rises_db.max(axis=1) > _FRAME_RISE_DB
     hidden_s = np.maximum(0, _CLEAR_DB - highest_within(_NEAR_S, rise_db)) * _HIDDEN_S_PER_DB
-    smear, runs = frames_in(_SMOOTHING_S) // 2, []
+    smear, runs = smoothed // 2, []
     for start, end in _merged(np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2).tolist()):
         if end - start >= frames_in(_SHORTEST_S):
             # Take back what smoothing has added to each end, and add what noise may hide.
