@@ -133,7 +133,7 @@ def with_choice(config: Config, listings: Sequence[Listing], devices: Runtime, h
     if encoder:
         speeds = max(1, len(set(parse_factors(config.augmentation.speed_factors))))
         log.info(
-            "Download: %s. Disk: %s for the encoder's outputs. Memory: about %s. The time follows once it is measured.",
+            "Download: %s. Disk: %s for the encoder's outputs. Memory: up to %s. The time follows once it is measured.",
             _download([encoder]),
             size((speeds * speech.train_s + speech.other_s) * encoder.width * _BYTES_A_NUMBER_A_SECOND),
             size(encoder.memory_bytes),
@@ -163,7 +163,7 @@ def _winner(
         rates = json.loads(note.read_bytes())
     if not rates:
         log.info(
-            "Trying %s and %s on %s of your speech, which takes a few minutes. Download: %s. Memory: about %s. "
+            "Trying %s and %s on %s of your speech, which takes a few minutes. Download: %s. Memory: up to %s. "
             "--load_checkpoint_dir skips this.",
             *(first.address, second.address, duration(min(speech.train_s, encoder_trial.SPEECH_S))),
             *(_download(encoders), size(max(each.memory_bytes for each in encoders))),
