@@ -26,8 +26,8 @@ _SPARE_BYTES = 200_000_000  # for checkpoints, which may need the same disk
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]  # each clip's features -> its outputs [frames, size]
 
 
-def default_folder() -> Path:
-    return files.cache_folder() / "encoded"
+def parent_folder(feature_cache: str) -> Path:
+    return Path(feature_cache) if feature_cache else files.cache_folder() / "encoded"
 
 
 def in_batches(frozen_part: keras.Model) -> Run:

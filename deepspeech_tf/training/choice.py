@@ -21,6 +21,7 @@ from deepspeech_tf.config.load import Config
 from deepspeech_tf.config.option import AUTO, options_by_name
 from deepspeech_tf.config.yaml_file import read_yaml
 from deepspeech_tf.console import duration, log, size
+from deepspeech_tf.data import encoder_cache
 from deepspeech_tf.data.augment.speed import parse_factors
 from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.data.manifests.probe import Probe, probe_clips
@@ -157,7 +158,8 @@ def _winner(
     """The rates are remembered, so that `tune`'s trials and a command that is typed again need not wait."""
     first, second = encoders
     key = [__version__, speech.fingerprint, vars(config.text), config.model.head_inputs, encoders]
-    note = files.cache_folder() / "trials" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
+    note = encoder_cache.parent_folder(config.data.feature_cache) / f"trial-{digest}.json"
     rates: list[float] = []
     with contextlib.suppress(OSError, ValueError):
         rates = json.loads(note.read_bytes())

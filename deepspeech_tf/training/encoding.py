@@ -5,7 +5,6 @@ import hashlib
 import io
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ _TIMED_BATCHES = 3  # after one that traces the graph
 
 def cache_for(frozen_part: keras.Model, spec: ModelSpec, folder: str, precision: str = "") -> EncoderCache:
     """`folder` is --feature_cache, and `precision` is --precision."""
-    parent = Path(folder) if folder else encoder_cache.default_folder()
+    parent = encoder_cache.parent_folder(folder)
     if precision == "int8":
         run = in_eight_bits(frozen_part)
     else:
