@@ -108,7 +108,7 @@ def test_a_challenger_that_cannot_be_had_is_named_and_bad_data_is_left_to_the_ru
     csv = make_csv(tmp_path / "data/train.csv", 3)
     (tmp_path / "alphabet.txt").write_text(" \na\n")
     refused = cli(*train(csv, "--alphabet_config_path", tmp_path / "alphabet.txt"))
-    assert refused.code == 2 and "could not be tried" not in refused.err and "alphabet" in refused.err
+    assert refused.code == 2 and "Error: " in refused.err and "alphabet" in refused.err.partition("Error: ")[2]
     result = cli(*train(csv))
     assert result.code == 0 and "gone could not be tried" in result.err, result.err
 

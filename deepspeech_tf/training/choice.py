@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from deepspeech_tf import __version__, console, files
 from deepspeech_tf.checkpoints import runlog
 from deepspeech_tf.checkpoints.pretrained import hub
-from deepspeech_tf.checkpoints.pretrained.source import open_pretrained
 from deepspeech_tf.checkpoints.store import CheckpointStore
 from deepspeech_tf.config.checkpoints import TransferOptions
 from deepspeech_tf.config.load import Config
@@ -27,7 +26,6 @@ from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.data.manifests.probe import Probe, probe_clips
 from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.runtime import Runtime
-from deepspeech_tf.errors import UserError
 from deepspeech_tf.training import encoder_trial
 
 
@@ -47,7 +45,7 @@ CANDIDATES = (
     Candidate("hf://openai/whisper-small", 0.97e9, 2.0e9, 768, 9e9),
     Candidate("hf://openai/whisper-base", 0.29e9, 1.4e9, 512, 2.2e9),
 )
-# Its top layers spell a language that it has learnt to write, or a near relative. In any other it is the worse one.
+# Its top layers spell a language that it has learnt to write. In one that it has not, it is the worse one.
 CHALLENGER = Candidate("hf://openai/whisper-large-v3-turbo", 1.62e9, 5.0e9, 1280, 64e9, head_inputs=3)
 _WINNING_SHARE = 0.9  # of the other's errors. It is larger and slower, so it must be clearly better
 _LEAST_TRIED_S = 180
@@ -171,14 +169,10 @@ def _winner(
             *(_download(encoders), size(max(each.memory_bytes for each in encoders))),
         )
         for encoder in encoders:
-            try:
-                open_pretrained(encoder.address)  # so that a download shows its progress
-                flags = _flags_for(encoder, config, has_gpu)
-                rates.append(encoder_trial.held_out_cer(config, flags, listings, devices))
-            except UserError as error:
-                if encoder is second:  # else the run itself is about to stop at it, with all that it has to say
-                    log.warning("%s could not be tried, and may suit your language better. %s", second.address, error)
+            rate = encoder_trial.held_out_cer(config, _flags_for(encoder, config, has_gpu), listings, devices)
+            if rate is None:
                 return first
+            rates.append(rate)
         with contextlib.suppress(OSError), files.overwrite(note) as file:
             file.write(json.dumps(rates).encode())
     found = (f"{rate:.0%} with {encoder.address}" for rate, encoder in zip(rates, encoders, strict=True))

@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from deepspeech_tf import console
+from deepspeech_tf.checkpoints.pretrained.source import open_pretrained
 from deepspeech_tf.config.load import Config
+from deepspeech_tf.console import log
 from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime, local_strategy
+from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.with_keras import KerasEvaluator
 from deepspeech_tf.training import resume, throwaway
 from deepspeech_tf.training.setup import prepare
@@ -42,13 +46,26 @@ _SETTINGS = {
 }
 
 
-def held_out_cer(config: Config, encoder: Mapping[str, Any], listings: Sequence[Listing], devices: Runtime) -> float:
-    """`encoder` holds the flags that name it. What it encodes stays in the cache, for the run that follows."""
-    one_device = local_strategy("GPU" if devices.on_gpu else "CPU", 1)
-    with tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-") as folder:
-        given = {**encoder, **config.given, **_SETTINGS, "save_checkpoint_dir": folder}
-        config = dataclasses.replace(Config.from_checked(given), data=config.data)
-        cer = _try(config, listings, dataclasses.replace(devices, strategy=one_device, first_replica=0))
+def held_out_cer(
+    config: Config, encoder: Mapping[str, Any], listings: Sequence[Listing], devices: Runtime
+) -> float | None:
+    """`encoder` holds the flags that name it. What it encodes stays in the cache, for the run that follows.
+
+    None if it cannot be tried. A fault of the corpus or the flags is left for the run, which explains it in full.
+    """
+    address, cer = encoder["load_checkpoint_dir"], None
+    devices = dataclasses.replace(
+        devices, strategy=local_strategy("GPU" if devices.on_gpu else "CPU", 1), first_replica=0
+    )
+    try:
+        open_pretrained(address)  # here, so that a download shows its progress
+        with tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-") as folder, out_of_memory_explained():
+            given = {**encoder, **config.given, **_SETTINGS, "save_checkpoint_dir": folder}
+            cer = _try(dataclasses.replace(Config.from_checked(given), data=config.data), listings, devices)
+    except UserError as error:
+        log.warning(
+            "%s could not be tried, so the choice is made without a trial. %s", address, str(error).split("\n")[0]
+        )
     gc.collect()  # so that only one encoder is ever in memory
     return cer
 
