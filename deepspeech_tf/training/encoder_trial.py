@@ -59,7 +59,10 @@ def held_out_cer(
     )
     try:
         open_pretrained(address)  # here, so that a download shows its progress
-        with tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-") as folder, out_of_memory_explained():
+        with (
+            tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-") as folder,
+            out_of_memory_explained(advice="on this device"),
+        ):
             given = {**encoder, **config.given, **_SETTINGS, "save_checkpoint_dir": folder}
             cer = _try(dataclasses.replace(Config.from_checked(given), data=config.data), listings, devices)
     except UserError as error:
