@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -122,3 +123,10 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, 2**30)
         mallopt(mmap_threshold, 2**25)  # the largest that it takes
         mallopt(arena_max, max(1, usable_cores() // 4))
+
+
+def return_freed_memory() -> None:
+    """After something large is gone for good."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

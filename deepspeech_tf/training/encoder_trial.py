@@ -1,7 +1,6 @@
 """Try an encoder on a few minutes of the training speech, since no list tells how well it knows a language."""
 
 import dataclasses
-import gc
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.decoding.greedy import GreedyDecoder
+from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime, local_strategy
 from deepspeech_tf.errors import UserError
@@ -69,7 +69,7 @@ def held_out_cer(
         log.warning(
             "%s could not be tried, so the choice is made without a trial. %s", address, str(error).split("\n")[0]
         )
-    gc.collect()  # so that only one encoder is ever in memory
+    machine.return_freed_memory()  # so that only one encoder is ever in memory
     return cer
 
 
