@@ -15,7 +15,7 @@ from deepspeech_tf.cli.main import main
 from deepspeech_tf.config.load import Config
 from deepspeech_tf.data.encoded_pipeline import EncodedPipeline
 from deepspeech_tf.data.encoder_cache import EncoderCache
-from deepspeech_tf.models.build import build_model, named_weights
+from deepspeech_tf.models.build import build_model, named_weights, release
 from deepspeech_tf.training import choice
 from helpers import DATA, run_script
 
@@ -232,6 +232,12 @@ def test_an_encoder_without_an_output_layer_says_how_to_train_one(cli):
 def test_an_augmentation_that_a_waveform_cannot_have_is_refused(corpus, cli, tmp_path):
     result = cli(*recipe(corpus, ENCODERS / "xls-r", tmp_path / "run", "--augment", "frequency_mask"))
     assert result.code == 2 and "this model reads the waveform" in result.err
+
+
+def test_a_released_network_holds_no_values(run):
+    network = build_model(*sources.load_for_use(Config.of(checkpoint_dir=str(run))))
+    release(network)
+    assert not sum(weight.numpy().size for weight in named_weights(network).values())
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -66,6 +66,13 @@ def freeze(network: keras.Model, frozen: Collection[str]) -> None:
             layer.trainable = trainable
 
 
+def release(network: keras.Model) -> None:
+    """Empty its weights. TensorFlow keeps every graph that has a custom gradient for good, and with it the weights."""
+    for variable in named_weights(network).values():
+        for copy in getattr(variable, "values", [variable]):  # one on each device
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.zeros([0], copy.dtype))
+
+
 def training_pass(
     network: keras.Model, features: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import hashlib
 import itertools
 import os
@@ -22,9 +21,11 @@ from deepspeech_tf.data.manifests.leaks import TrainingData
 from deepspeech_tf.data.manifests.listing import Listing, with_text_rules
 from deepspeech_tf.decoding.run import FILE as SCORER_FILE
 from deepspeech_tf.decoding.run import decoder_with
+from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.inference import confidence
 from deepspeech_tf.inference.scoring import Evaluation
+from deepspeech_tf.models.build import release
 from deepspeech_tf.self_training.drafting import Rated, draft_all, most_confident
 from deepspeech_tf.self_training.folder import Round
 from deepspeech_tf.tools.report.run import read_runs
@@ -56,8 +57,9 @@ class SelfTraining:
                 engine = self._train_first()
                 if chosen := self._draft(engine):
                     current = Round.begin(store, inputs, chosen)
+                    release(engine.setup.network)
                     del engine
-                    gc.collect()
+                    machine.return_freed_memory()
             if current:
                 engine = self._train_second(current)
                 if not current.state["outcome"]:

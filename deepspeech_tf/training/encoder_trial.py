@@ -1,8 +1,10 @@
 """Try an encoder on a few minutes of the training speech, since no list tells how well it knows a language."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,9 @@ from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime, local_strategy
 from deepspeech_tf.errors import UserError
 from deepspeech_tf.inference.with_keras import KerasEvaluator
+from deepspeech_tf.models.build import release
 from deepspeech_tf.training import resume, throwaway
-from deepspeech_tf.training.setup import prepare
+from deepspeech_tf.training.setup import Setup, prepare
 
 SPEECH_S = 300
 _HELD_OUT_SHARE = 0.2
@@ -53,29 +56,27 @@ def held_out_cer(
 
     None if it cannot be tried. A fault of the corpus or the flags is left for the run, which explains it in full.
     """
-    address, cer = encoder["load_checkpoint_dir"], None
-    devices = dataclasses.replace(
-        devices, strategy=local_strategy("GPU" if devices.on_gpu else "CPU", 1), first_replica=0
-    )
-    try:
-        open_pretrained(address)  # here, so that a download shows its progress
-        with (
-            tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-") as folder,
-            out_of_memory_explained(advice="on this device"),
-        ):
-            given = {**encoder, **config.given, **_SETTINGS, "save_checkpoint_dir": folder}
-            cer = _try(dataclasses.replace(Config.from_checked(given), data=config.data), listings, devices)
-    except UserError as error:
-        log.warning(
-            "%s could not be tried, so the choice is made without a trial. %s", address, str(error).split("\n")[0]
-        )
-    machine.return_freed_memory()  # so that only one encoder is ever in memory
-    return cer
+    address, one_device = encoder["load_checkpoint_dir"], local_strategy("GPU" if devices.on_gpu else "CPU", 1)
+    devices = dataclasses.replace(devices, strategy=one_device, first_replica=0)
+    with contextlib.ExitStack() as stack:
+        stack.callback(machine.return_freed_memory)  # so that only one encoder is ever in memory
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="deepspeech-tf-trial-"))
+        given = {**encoder, **config.given, **_SETTINGS, "save_checkpoint_dir": folder}
+        config = dataclasses.replace(Config.from_checked(given), data=config.data)
+        try:
+            open_pretrained(address)  # here, so that a download shows its progress
+            with out_of_memory_explained(advice="on this device"):
+                with console.only_errors():  # the run itself says all this again
+                    setup = prepare(config, listings, devices, resume.initial_state(config, listings), Path(folder))
+                stack.callback(release, setup.network)
+                return _try(setup, devices)
+        except UserError as error:
+            cause = str(error).partition("\n")[0]
+            log.warning("%s could not be tried, so the choice is made without a trial. %s", address, cause)
+            return None
 
 
-def _try(config: Config, listings: Sequence[Listing], devices: Runtime) -> float:
-    with console.only_errors():  # the run itself says all this again
-        setup = prepare(config, listings, devices, resume.initial_state(config, listings), config.save_dir)
+def _try(setup: Setup, devices: Runtime) -> float:
     assert isinstance(setup.pipeline, EncodedPipeline)
     learnt, held_out = _two_parts(setup.train_clips)
     throwaway.encode_missing(setup.pipeline, setup.train_clips.select(np.union1d(learnt, held_out)))
