@@ -177,6 +177,7 @@ OWN_WRITERS = {
     "checkpoints/pretrained/hub.py": "a download, in the hub's cache",
     "checkpoints/pretrained/source.py": "a digest, in our cache",
     "data/encoder_cache.py": "a cache, in a folder named by a hash",
+    "training/choice.py": "a trial's result, in that cache, under a hash",
     "checkpoints/store.py": "checkpoints, known by their serial names",
     "checkpoints/runlog.py": "the run's log, known by its content",
     "data/manifests/cache.py": "a database, known by its content",

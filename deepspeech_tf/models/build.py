@@ -113,7 +113,7 @@ def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray], leave:
         value = weights.get(name)  # one at a time, since an encoder's are read from disk here
         found = "absent" if value is None else value.shape
         wanted = tuple(variables[name].shape) if name in variables else "absent"
-        if found != wanted:
+        if value is None or found != wanted:
             raise UserError(
                 f"The stored weights do not fit the network: {name} is {found} in the file and {wanted} in the "
                 "network. Use another checkpoint."

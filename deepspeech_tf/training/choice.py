@@ -155,7 +155,7 @@ def _winner(
 ) -> Candidate:
     """The rates are remembered, so that `tune`'s trials and a command that is typed again need not wait."""
     first, second = encoders
-    key = [__version__, speech.fingerprint, vars(config.text), config.model.head_inputs, encoders]
+    key = [__version__, speech.fingerprint, vars(config.text), config.given.get("head_inputs"), encoders]
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
     note = encoder_cache.parent_folder(config.data.feature_cache) / f"trial-{digest}.json"
     rates: list[float] = []
