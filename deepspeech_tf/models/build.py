@@ -123,6 +123,6 @@ def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray], leave:
 
 def _as_tensor(value: np.ndarray, dtype: tf.DType) -> tf.Tensor:
     """A published kernel is a transposed view, which TensorFlow puts in order several times as fast as NumPy."""
-    if value.flags.c_contiguous:
-        return tf.cast(value, dtype)
-    return tf.transpose(tf.cast(value.T, dtype))
+    if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+        return tf.transpose(tf.cast(value.T, dtype))
+    return tf.cast(value, dtype)
