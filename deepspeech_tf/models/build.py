@@ -121,8 +121,8 @@ def load_weights(network: keras.Model, weights: Mapping[str, np.ndarray], leave:
         variables[name].assign(_as_tensor(value, variables[name].dtype))
 
 
-def _as_tensor(value: np.ndarray, dtype: tf.DType) -> tf.Tensor:
-    """A published kernel is a transposed view, which TensorFlow puts in order several times as fast as NumPy."""
+def _as_tensor(value: np.ndarray | tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A published kernel is a transposed view, which is put in order only after the cast has made it smaller."""
     if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
         return tf.transpose(tf.cast(value.T, dtype))
     return tf.cast(value, dtype)

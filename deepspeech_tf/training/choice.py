@@ -26,6 +26,7 @@ from deepspeech_tf.data.manifests.listing import Listing
 from deepspeech_tf.data.manifests.probe import Probe, probe_clips
 from deepspeech_tf.devices import machine
 from deepspeech_tf.devices.runtime import Runtime
+from deepspeech_tf.models.encoder import Encoder
 from deepspeech_tf.training import encoder_trial
 
 
@@ -35,7 +36,7 @@ class Candidate(NamedTuple):
     memory_bytes: float  # the peak of a whole run
     width: int
     flop_per_s: float  # to encode a second of speech
-    head_inputs: int = 9
+    head_inputs: int = Encoder.head_inputs
     holds_in_8_bits: bool = False  # its dev CER has been measured to stay
 
 

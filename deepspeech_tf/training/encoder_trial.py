@@ -29,7 +29,6 @@ from deepspeech_tf.training.setup import Setup, prepare
 SPEECH_S = 300
 _HELD_OUT_SHARE = 0.2
 _TRAINED_S = 9000  # of speech, over all epochs. With a third of it, a head on Whisper often has not begun to spell
-_CLIPS_A_TEST_BATCH = 8
 # A small head, which ranks encoders as the recipe's own does.
 _SETTINGS = {
     "head": "gated",
@@ -85,7 +84,7 @@ def _try(setup: Setup, devices: Runtime) -> float:
     throwaway.train(setup.step, setup.pipeline, clips, setup.config, epochs, "Training a small head")
     evaluator = KerasEvaluator(setup.step.network, devices.strategy, setup.pipeline)
     decoder = GreedyDecoder(setup.spec.alphabet)
-    return evaluator.evaluate(setup.train_clips.select(held_out), _CLIPS_A_TEST_BATCH, decoder).cer
+    return evaluator.evaluate(setup.train_clips.select(held_out), throwaway.CLIPS_A_TEST_BATCH, decoder).cer
 
 
 def _two_parts(clips: ClipSet) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from deepspeech_tf.data.pipeline import Draws, Pipeline
 from deepspeech_tf.training.optimizers import rate_at
 from deepspeech_tf.training.step import ReplicaBatch, TrainStep
 
+CLIPS_A_TEST_BATCH = 8
 _BATCH_S = 18.0  # unless the run has its own
 
 

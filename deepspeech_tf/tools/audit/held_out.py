@@ -28,7 +28,6 @@ from deepspeech_tf.training.encoding import cache_for
 from deepspeech_tf.training.step import TrainStep
 
 _FOLDS = 2
-_CLIPS_A_TEST_BATCH = 8
 _HOURS_A_FOLD, _MIN_EPOCHS, _MAX_EPOCHS = 3.0, 3, 30
 _ENOUGH_S = 300
 
@@ -83,7 +82,7 @@ def held_out_logits(
         pipeline = Pipeline(spec, config.data, config.augmentation if folds > 1 else None)
     evaluator = KerasEvaluator(network, devices.strategy, pipeline)
     if folds == 1:
-        yield from ((index, logits) for index, logits, _ in evaluator.logits(clips, _CLIPS_A_TEST_BATCH))
+        yield from ((index, logits) for index, logits, _ in evaluator.logits(clips, throwaway.CLIPS_A_TEST_BATCH))
         return
 
     epochs = options.fold_epochs
@@ -104,5 +103,5 @@ def held_out_logits(
         others = clips.select(np.flatnonzero(fold_of != fold))
         throwaway.train(step, pipeline, others, config, epochs, f"Fold {fold + 1}")
         heard = np.flatnonzero(fold_of == fold)
-        for index, logits, _ in evaluator.logits(clips.select(heard), _CLIPS_A_TEST_BATCH):
+        for index, logits, _ in evaluator.logits(clips.select(heard), throwaway.CLIPS_A_TEST_BATCH):
             yield int(heard[index]), logits
