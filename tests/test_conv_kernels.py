@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from deepspeech_tf.backend import tf
-from deepspeech_tf.ops import native
+from deepspeech_tf.ops import native, stages
 from deepspeech_tf.ops.convolution import Filter, convolve_2d
-from deepspeech_tf.ops.cpu import simd
+from deepspeech_tf.ops.cpu import dense, simd
 from deepspeech_tf.ops.normalization import EPSILON, Activation, Moments, normalize
 
 # TensorFlow's own, when an op calls Python outside a graph.
@@ -94,6 +94,21 @@ def test_convolution(kernel, dtype, frames, channels, size, stride, dilation):
     assert_matches(
         lambda x, w: Filter(w, stride, dilation)(x),
         lambda x, w: tf.einsum("btki,kio->bto", windows(x, 1, size, stride, dilation), w),
+        noise(3, frames, channels, dtype=dtype),
+        noise(size, channels, 40 + channels % 2, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize(
+    ("frames", "channels", "size", "stride"),
+    [(503, 1, 10, 5), (40, 18, 3, 2), (41, 7, 2, 2), (9, 6, 3, 1), (3, 4, 3, 2), (2, 4, 3, 2), (20, 4, 1, 3)],
+)
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16], ids=lambda dtype: dtype.name)
+def test_unpadded_convolution(dtype, frames, channels, size, stride):
+    places = np.arange(0, frames - size + 1, stride)[:, None] + np.arange(size)
+    assert_matches(
+        lambda x, w: stages.run([dense.unpadded_stage(w, stride)], x)[0],
+        lambda x, w: tf.einsum("btki,kio->bto", tf.gather(x, places, axis=1), w),
         noise(3, frames, channels, dtype=dtype),
         noise(size, channels, 40 + channels % 2, dtype=dtype),
     )

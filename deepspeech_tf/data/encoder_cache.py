@@ -17,6 +17,7 @@ from deepspeech_tf import files
 from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.console import log, size
 from deepspeech_tf.data.batching import padded_features
+from deepspeech_tf.devices.machine import large_tensors_reused
 from deepspeech_tf.errors import UserError
 
 FORMAT_VERSION = 1
@@ -35,7 +36,8 @@ def in_batches(frozen_part: keras.Model) -> Run:
     graph = tf.function(lambda *inputs: frozen_part(inputs), input_signature=signature, autograph=False)
 
     def run(features: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs, frames = (tensor.numpy() for tensor in graph(*padded_features(features)))
+        with large_tensors_reused():
+            outputs, frames = (tensor.numpy() for tensor in graph(*padded_features(features)))
         return [row[:count] for row, count in zip(outputs, frames, strict=True)]
 
     return run

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
@@ -115,14 +116,27 @@ def cpu_has_bfloat16() -> bool:
     return info.exists() and bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))
 
 
+def _tune_allocator(setting: int, value: int) -> None:
+    """Unless the user has tuned it."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        ctypes.CDLL(None).mallopt(setting, value)
+
+
 def keep_freed_memory() -> None:
     """Make glibc reuse freed tensors' pages. By default every step hands them back and faults them in again."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)  # the largest that it takes
-        mallopt(arena_max, max(1, usable_cores() // 4))
+    _tune_allocator(_TRIM_THRESHOLD, 2**30)
+    _tune_allocator(_MMAP_THRESHOLD, 2**25)  # the largest that it takes
+    _tune_allocator(_ARENA_MAX, max(1, usable_cores() // 4))
+
+
+@contextlib.contextmanager
+def large_tensors_reused() -> Iterator[None]:
+    """As `keep_freed_memory`, for tensors over its limit, such as those of a convolution over raw samples."""
+    _tune_allocator(_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        _tune_allocator(_MMAP_MAX, 2**16)  # glibc's default
 
 
 def return_freed_memory() -> None:

@@ -8,7 +8,7 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.models.layers import Activate, Dense, LayerNorm, Shape, ZeroPadded, serializable, zero_padded
 from deepspeech_tf.ops import native, stages
 from deepspeech_tf.ops.convolution import Filter
-from deepspeech_tf.ops.cpu import attention, normalization
+from deepspeech_tf.ops.cpu import attention, dense, normalization
 
 # Attention stays within windows of 30 s, so that time and memory grow in step with a longer clip.
 WINDOW_FRAMES = 1500
@@ -140,6 +140,17 @@ class Positions(keras.layers.Layer):
 
 
 @serializable
+class UnpaddedConv(keras.layers.Conv1D):
+    """Keras's, with our kernel on a CPU."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if not stages.usable(inputs):
+            return super().call(inputs)
+        y = stages.run([dense.unpadded_stage(tf.convert_to_tensor(self.kernel), self.strides[0])], inputs)[0]
+        return y if self.bias is None else tf.nn.bias_add(y, self.bias)
+
+
+@serializable
 class GroupedConv(keras.layers.Layer):
     """A convolution over time, padded by `before` frames and enough after. Keras's own needs XLA, and so cannot be
     exported."""
@@ -214,9 +225,8 @@ class Parts:
         return kind(units, activation, use_bias, "zeros", name=self.name(part))(x)
 
     def conv(self, part: str, x: Any, channels: int, size: int, stride: int, use_bias: bool = True) -> Any:
-        """Without padding."""
         options = {"use_bias": use_bias, "kernel_initializer": "zeros", "name": self.name(part)}
-        return keras.layers.Conv1D(channels, size, stride, **options)(x)
+        return UnpaddedConv(channels, size, stride, **options)(x)
 
     def padded_conv(self, part: str, x: Any, channels: int, size: int, stride: int) -> Any:
         """Padded by one frame on each side. Keras's "same" pads a strided one by the length of the batch."""

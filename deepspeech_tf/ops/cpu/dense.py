@@ -187,14 +187,16 @@ def _places(x_shape: Any, kernel_shape: Any, steps: Steps, channels: int, width:
     )
 
 
-def _convolve(x: np.ndarray, kernel: np.ndarray, steps: Steps, transposed: bool = False) -> np.ndarray:
+def _convolve(x: np.ndarray, kernel: np.ndarray, steps: Steps, transposed: bool = False, pads: bool = True) -> Any:
     """`transposed` takes the kernel back to front, and from its outputs to its inputs."""
     clips, lines, positions, channels = x.shape
-    shape = clips, -(-lines // steps.line_stride), -(-positions // steps.stride), kernel.shape[2 if transposed else 3]
+    starts = positions if pads else max(positions - kernel.shape[1] + 1, 0)
+    shape = clips, -(-lines // steps.line_stride), -(-starts // steps.stride), kernel.shape[2 if transposed else 3]
     y = native.empty(shape, x.dtype)
     if y.size:
         x, kernel = _multipliable(channels % 2 == 0, x, kernel)
-        words = _padded(x, kernel.shape, steps.dilation).view(np.uint32 if x.itemsize == 2 else np.float32)
+        padded = _padded(x, kernel.shape, steps.dilation) if pads else x
+        words = padded.view(np.uint32 if x.itemsize == 2 else np.float32)
         matrices = kernel.reshape(-1, *kernel.shape[2:])
         panels = _pack_transposed(matrices) if transposed else _pack(matrices)
         places = _places(x.shape, kernel.shape, steps, words.shape[3], words.shape[2] * words.shape[3])
@@ -257,3 +259,27 @@ def stage(kernel: tf.Tensor, steps: Steps) -> Stage:
     """For a kernel [size, inputs, outputs], or [lines, size, inputs, outputs]."""
     y = tf.TensorSpec([None] * (kernel.shape.rank - 1) + [kernel.shape[-1]], kernel.dtype)
     return Stage(functools.partial(_forward, steps), functools.partial(_backward, steps), [y], [kernel])
+
+
+def _unpadded_forward(steps: Steps, x: np.ndarray, kernel: np.ndarray) -> list[np.ndarray]:
+    return [_convolve(x[:, None], kernel[None], steps, pads=False)[:, 0]]
+
+
+def _unpadded_backward(steps: Steps, wants_dx: bool, dy: Any, x: Any, kernel: Any, _: Any) -> list[Any]:
+    """As that of a padded convolution of odd length, whose input is shifted so that one of its windows is our first."""
+
+    def lengthened(array: np.ndarray, before: int, total: int) -> np.ndarray:
+        return np.pad(array, [(0, 0), (before, total - before - array.shape[1]), (0, 0)])
+
+    size, shift = len(kernel), -(len(kernel) // 2) % steps.stride
+    first, positions = (size // 2 + shift) // steps.stride, x.shape[1] + size + shift
+    dy = lengthened(dy, first, -(-positions // steps.stride))
+    odd = np.pad(kernel, [(0, 1 - size % 2), (0, 0), (0, 0)])
+    dx, d_kernel = _backward(steps, wants_dx, dy, lengthened(x, shift, positions), odd, None)
+    return [np.ascontiguousarray(dx[:, shift : shift + x.shape[1]]) if wants_dx else None, d_kernel[:size]]
+
+
+def unpadded_stage(kernel: tf.Tensor, stride: int) -> Stage:
+    """For a kernel [size, inputs, outputs], over only the windows that lie within the input."""
+    forward, backward = (functools.partial(f, Steps(1, stride, 1)) for f in (_unpadded_forward, _unpadded_backward))
+    return Stage(forward, backward, [tf.TensorSpec([None, None, kernel.shape[-1]], kernel.dtype)], [kernel])
