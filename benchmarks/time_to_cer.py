@@ -99,10 +99,10 @@ def main() -> None:
     peers.add_transformers_arguments(parser)
     parser.add_argument("--train", default="train.csv", help="within the corpus")
     parser.add_argument("--flags", default="--config pretrained", help="ours")
-    parser.add_argument("--model", default="facebook/wav2vec2-base-960h", help="theirs")
+    parser.add_argument("--model", default="facebook/w2v-bert-2.0", help="theirs")
     parser.add_argument("--minutes", type=float, default=60, help="theirs")
-    parser.add_argument("--batch_size", type=int, default=8, help="theirs")
-    parser.add_argument("--rate", type=float, default=3e-4, help="their peak learning rate: the example's")
+    parser.add_argument("--batch_size", type=int, default=4, help="theirs")
+    parser.add_argument("--rate", type=float, default=5e-5, help="their peak: Hugging Face's for w2v-BERT")
     parser.add_argument("--only_theirs", action="store_true")
     peers.run(run_benchmark, parser)
 

@@ -60,8 +60,9 @@ def encode(folder: Path, job: dict[str, Any]) -> None:
     spec, exact, _ = load(job, "float32")
     runs = {"ours float32": encoder_cache.in_batches(exact)}
     if "bfloat16" in floats:
-        mixed, _ = spec.family.split(build_model(spec, precision="bfloat16"), spec.family.pretrained_layers)
-        load_weights(mixed, {name: each.value() for name, each in named_weights(exact).items()})  # not copied
+        frozen = spec.family.pretrained_layers
+        mixed, _ = spec.family.split(build_model(spec, precision="bfloat16", constant=frozen), frozen)
+        load_weights(mixed, {name: each.value() for name, each in named_weights(exact).items()})
         runs["ours bfloat16"] = encoder_cache.in_batches(mixed)
     runs["ours int8"] = encoding.in_eight_bits(exact)
     with (folder / "model.onnx").open("wb") as file, (folder / "weights").open("wb") as weights:

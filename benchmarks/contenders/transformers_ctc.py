@@ -16,7 +16,7 @@ STARTED = time.monotonic()  # the imports are part of a user's time
 
 import numpy as np
 import torch
-from transformers import AutoFeatureExtractor, AutoModelForCTC
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModelForCTC
 
 RATE, WARM_UP_SHARE, BATCHES_SORTED_TOGETHER = 16_000, 0.1, 50
 NO_DROPOUT = dict.fromkeys(
@@ -35,6 +35,8 @@ def batches(lengths: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 def load_model(name: str, letters: int) -> Any:
     options = {"vocab_size": letters + 1, "pad_token_id": letters, "ctc_loss_reduction": "mean", **NO_DROPOUT}
+    if AutoConfig.from_pretrained(name).model_type == "wav2vec2-bert":
+        options["add_adapter"] = True  # as Hugging Face's guide to it does. Without, the loss falls far more slowly
     model = AutoModelForCTC.from_pretrained(
         name, mask_time_prob=0.05, ctc_zero_infinity=True, ignore_mismatched_sizes=True, **options
     )
