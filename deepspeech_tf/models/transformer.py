@@ -8,7 +8,7 @@ from deepspeech_tf.backend import keras, tf
 from deepspeech_tf.models.layers import Activate, Dense, LayerNorm, Shape, ZeroPadded, serializable, zero_padded
 from deepspeech_tf.ops import native, stages
 from deepspeech_tf.ops.convolution import Filter
-from deepspeech_tf.ops.cpu import attention, dense, normalization
+from deepspeech_tf.ops.cpu import attention, dense, normalization, simd
 
 # Attention stays within windows of 30 s, so that time and memory grow in step with a longer clip.
 WINDOW_FRAMES = 1500
@@ -141,10 +141,10 @@ class Positions(keras.layers.Layer):
 
 @serializable
 class UnpaddedConv(keras.layers.Conv1D):
-    """Keras's, with our kernel on a CPU."""
+    """Keras's, with our kernel on a CPU, unless it can use Intel's matrix unit."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        if not stages.usable(inputs):
+        if not stages.usable(inputs) or (simd.HAS_AMX and inputs.dtype == tf.bfloat16):
             return super().call(inputs)
         y = stages.run([dense.unpadded_stage(tf.convert_to_tensor(self.kernel), self.strides[0])], inputs)[0]
         return y if self.bias is None else tf.nn.bias_add(y, self.bias)
