@@ -6,11 +6,13 @@ import gc
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+# Only `keep_freed_memory` makes this real, so a program that imports us keeps its allocator as it is.
+_mallopt: Callable[[int, int], object] = lambda *_: None  # noqa: E731
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
@@ -116,27 +118,24 @@ def cpu_has_bfloat16() -> bool:
     return info.exists() and bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))
 
 
-def _tune_allocator(setting: int, value: int) -> None:
-    """Unless the user has tuned it."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        ctypes.CDLL(None).mallopt(setting, value)
-
-
 def keep_freed_memory() -> None:
     """Make glibc reuse freed tensors' pages. By default every step hands them back and faults them in again."""
-    _tune_allocator(_TRIM_THRESHOLD, 2**30)
-    _tune_allocator(_MMAP_THRESHOLD, 2**25)  # the largest that it takes
-    _tune_allocator(_ARENA_MAX, max(1, usable_cores() // 4))
+    global _mallopt
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        _mallopt = ctypes.CDLL(None).mallopt
+        _mallopt(_TRIM_THRESHOLD, 2**30)
+        _mallopt(_MMAP_THRESHOLD, 2**25)  # the largest that it takes
+        _mallopt(_ARENA_MAX, max(1, usable_cores() // 4))
 
 
 @contextlib.contextmanager
 def large_tensors_reused() -> Iterator[None]:
-    """As `keep_freed_memory`, for tensors over its limit, such as those of a convolution over raw samples."""
-    _tune_allocator(_MMAP_MAX, 0)
+    """Extends `keep_freed_memory` to tensors over its limit, such as those of a convolution over raw samples."""
+    _mallopt(_MMAP_MAX, 0)
     try:
         yield
     finally:
-        _tune_allocator(_MMAP_MAX, 2**16)  # glibc's default
+        _mallopt(_MMAP_MAX, 2**16)  # glibc's default
 
 
 def return_freed_memory() -> None:
