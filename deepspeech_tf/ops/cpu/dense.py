@@ -187,8 +187,13 @@ def _places(x_shape: Any, kernel_shape: Any, steps: Steps, channels: int, width:
     )
 
 
-def _convolve(x: np.ndarray, kernel: np.ndarray, steps: Steps, transposed: bool = False, pads: bool = True) -> Any:
-    """`transposed` takes the kernel back to front, and from its outputs to its inputs."""
+def _convolve(
+    x: np.ndarray, kernel: np.ndarray, steps: Steps, transposed: bool = False, pads: bool = True
+) -> np.ndarray:
+    """`transposed` takes the kernel back to front, and from its outputs to its inputs.
+
+    Without `pads`, the kernel must have one line and no dilation.
+    """
     clips, lines, positions, channels = x.shape
     starts = positions if pads else max(positions - kernel.shape[1] + 1, 0)
     shape = clips, -(-lines // steps.line_stride), -(-starts // steps.stride), kernel.shape[2 if transposed else 3]
