@@ -1,7 +1,9 @@
+import gc
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +24,7 @@ from deepspeech_tf.data.manifests.csv import write_csv
 from deepspeech_tf.data.manifests.listing import read_listings
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.data.pipeline import Draws, Pipeline
+from deepspeech_tf.data.read_ahead import read_ahead
 from deepspeech_tf.errors import UserError
 
 FRAMES = np.sort(np.random.default_rng(0).integers(50, 800, 1003))
@@ -143,7 +146,7 @@ def test_batches_hold_the_planned_clips(tmp_path):
 
 
 def test_reading_keeps_only_a_few_batches_ahead(tmp_path, reads, monkeypatch):
-    monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 2)
+    monkeypatch.setattr("deepspeech_tf.data.read_ahead.usable_cores", lambda: 2)
     clips, pipeline = opened(make_csv(tmp_path / "a.csv", 1))
     reads.clear()
     for taken, _ in enumerate(pipeline.batches(clips, [np.arange(1)] * 60), 1):
@@ -302,7 +305,7 @@ def test_draws_depend_on_seed_epoch_and_clip_but_not_on_batches_readers_or_cache
     options = {"augment": ["spec_augment[warp=50]", "reverb[p=0.5,delay=30~10]", "tempo[factor=1~0.1]"], **LOGMEL}
     clips, pipeline = opened(csv, **options)
     expected = rows_of(clips, pipeline, [np.arange(5)], DRAWS)
-    monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 3)
+    monkeypatch.setattr("deepspeech_tf.data.read_ahead.usable_cores", lambda: 3)
     _, cached = opened(csv, feature_cache=tmp_path / "cache", **options)
     for _ in range(2):
         found = rows_of(clips, cached, [np.array([4, 0]), np.array([2]), np.array([3, 1])], DRAWS)
@@ -352,6 +355,50 @@ with pytest.raises(UserError, match="no such file"):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_a_program_ends_cleanly_while_a_batch_is_still_being_read(tmp_path):
+    script = f"""
+import time, numpy as np
+from test_pipeline import opened
+clips, pipeline = opened({str(make_csv(tmp_path / "a.csv", 2))!r})
+load = pipeline.load
+def slow_load(clips, indices, draws):
+    for _ in range(300 if len(indices) == 1 else 0):
+        time.sleep(0.01)
+    return load(clips, indices, draws)
+pipeline.load = slow_load
+batches = pipeline.batches(clips, [np.arange(2), np.arange(1), *[np.arange(2)] * 8])
+print(len(next(batches).lengths))
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "2\n", "")
+
+
+def test_readers_end_after_an_error():
+    loaded = []
+
+    def load(position):
+        loaded.append(position)
+        if position == 3:
+            raise UserError("the fourth")
+        return position
+
+    before = set(threading.enumerate())
+    items = read_ahead(load, 1000)
+    assert [next(items) for _ in range(3)] == [0, 1, 2]
+    readers = set(threading.enumerate()) - before
+    with pytest.raises(UserError, match="the fourth"):
+        next(items)
+    del items
+    gc.collect()
+    for reader in readers:
+        reader.join(30)
+    assert readers and not any(reader.is_alive() for reader in readers)
+    assert len(loaded) < 30
 
 
 @pytest.mark.slow

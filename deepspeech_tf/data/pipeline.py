@@ -1,4 +1,4 @@
-"""Clips -> padded batches of features, decoded and augmented in parallel by tf.data a few batches ahead."""
+"""Clips -> padded batches of features, decoded and augmented in parallel, a few batches ahead."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -22,13 +22,9 @@ from deepspeech_tf.data.feature_cache import FILE_NAME, FeatureCache
 from deepspeech_tf.data.manifests.check import frames_needed
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.manifests.sample import Sample
+from deepspeech_tf.data.read_ahead import read_ahead
 from deepspeech_tf.data.silence import SilenceTrimmer
-from deepspeech_tf.devices.machine import usable_cores
 from deepspeech_tf.errors import UserError
-
-# Both are fixed rather than tuned by tf.data, which would spend memory on ever longer queues.
-_MOST_READERS = 16
-_BATCHES_AHEAD = 2
 
 
 class Batch(NamedTuple):
@@ -176,42 +172,14 @@ class Pipeline:
 
         They are copied to `device` ahead of their use.
         """
-        failures: list[Exception] = []
-        signature = batch_spec(self.feature_size)
 
-        def load(position: np.ndarray) -> tuple[np.ndarray, ...]:
-            try:
-                now = draws and draws._replace(clock=draws.clock + int(position) * draws.clock_step)
-                return self.load(clips, plan[int(position)], now)
-            except Exception as error:  # TensorFlow would flatten it into the text of its own error
-                failures.append(error)
-                raise StopIteration from None
+        def load(position: int) -> Batch:
+            now = draws and draws._replace(clock=draws.clock + position * draws.clock_step)
+            arrays = self.load(clips, plan[position], now)
+            with tf.device(device or "/CPU:0"):
+                return Batch(*map(tf.constant, arrays))
 
-        def to_batch(position: tf.Tensor) -> Batch:
-            tensors = tf.numpy_function(load, [position], [spec.dtype for spec in signature])
-            return Batch(*(tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, signature, strict=True)))
-
-        def checked(iterator: Iterator[Batch]) -> Iterator[Batch]:
-            for _ in plan:
-                try:
-                    yield next(iterator)
-                except (StopIteration, tf.errors.OpError):
-                    if failures:
-                        raise failures[0] from None
-                    raise
-
-        readers = min(usable_cores(), _MOST_READERS)
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        options.threading.private_threadpool_size = readers  # so that a slow disk cannot stall the step
-        with tf.device("/CPU:0"):
-            dataset = tf.data.Dataset.range(len(plan))
-            dataset = dataset.map(tf.autograph.experimental.do_not_convert(to_batch), readers, deterministic=True)
-            dataset = dataset.prefetch(_BATCHES_AHEAD).with_options(options)
-        if device:
-            dataset = dataset.apply(tf.data.experimental.prefetch_to_device(device, _BATCHES_AHEAD))
-        with tf.device(device or "/CPU:0"):
-            return checked(iter(dataset))
+        return read_ahead(load, len(plan))
 
     def _spelt(self, sample: Sample) -> tuple[list[int], int]:
         """Its labels, and the fewest feature frames that they need."""

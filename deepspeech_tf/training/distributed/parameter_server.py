@@ -14,7 +14,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from deepspeech_tf.console import native_noise_hidden
 from deepspeech_tf.data.batching import Plan
 from deepspeech_tf.data.manifests.corpus import ClipSet
 from deepspeech_tf.data.pipeline import Batch, Draws
-from deepspeech_tf.devices.machine import usable_cores
+from deepspeech_tf.data.read_ahead import reader_pool
 from deepspeech_tf.devices.memory import out_of_memory_explained
 from deepspeech_tf.devices.runtime import Runtime
 from deepspeech_tf.errors import UserError
@@ -276,7 +276,7 @@ class WorkerEngine(DistributedEngine):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        self._readers = ThreadPoolExecutor(min(usable_cores(), 16), "reader")
+        self._readers = reader_pool()
         self._reading: dict[int, tuple[list[Plan], list[Iterable[Batch]]]] = {}  # by position in the epoch's plan
         self._epoch = -1
         self._warm_step: TrainStep | None = None
