@@ -60,10 +60,10 @@ Clip = tuple[np.ndarray, str]
 
 
 def batches_of(clips: list[Clip], seconds: float, count: int) -> list[list[Clip]]:
-    """After one short clip, on which each contender compiles or traces."""
+    """After an untimed one, on which each contender compiles and takes its memory, as it does once for a corpus."""
     groups = np.cumsum([len(samples) for samples, _ in clips]) // (seconds * peers.SAMPLE_RATE)
     chosen = [int((number + 0.5) * groups[-1] / count) for number in range(count)]
-    return [clips[:1], *([clips[index] for index in np.flatnonzero(groups == group)] for group in chosen)]
+    return [[clips[index] for index in np.flatnonzero(groups == group)] for group in [groups[-1] - 1, *chosen]]
 
 
 def race(row: Row, clips: list[Clip], python: str, arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     peers.add_transformers_arguments(parser)
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=ROWS, help="default: all")
-    parser.add_argument("--rounds", type=int, default=3, help="timed batches")
+    parser.add_argument("--rounds", type=int, default=5, help="timed batches")
     parser.add_argument("--layers", type=int, help="at most so many, for a quick trial")
     parser.add_argument("--cpu_time", action="store_true", help="in place of wall time: for one core of a busy machine")
     parser.add_argument("--results", type=Path, help="the JSON file. Rows already in it are kept unless run again")
