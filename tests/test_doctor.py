@@ -133,6 +133,7 @@ def test_tensorflow_missing(machine, tmp_path):
     [finding] = json.loads(done.stdout)["findings"]
     assert (done.returncode, finding["id"]) == (2, "tensorflow-missing")
     assert f"{tmp_path}/env/bin/python -m pip install 'tensorflow[and-cuda]" in finding["fix"]
+    assert "slim installation" in finding["fix"] and "`pip install .`" in finding["fix"]
 
 
 @pytest.mark.parametrize(

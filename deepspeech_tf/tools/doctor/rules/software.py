@@ -119,6 +119,7 @@ def tensorflow_fault(machine: Machine, seen: framework.Framework) -> Finding | N
     if not build.folder and not seen.version:
         evidence = f"{sys.executable} finds no tensorflow package."
         fix = _reinstall(build, "Activate the environment that has it, or install it:", gpu)
+        fix += "\nThe slim installation only runs exports. To train, replace it: run `pip install .` in the checkout."
         return problem("tensorflow-missing", "TensorFlow is not installed.", evidence, fix)
     if failure.hung:
         fix = _reinstall(build, "On a slow disk, try again with --timeout 120. Otherwise install it again:", gpu)
