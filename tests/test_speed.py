@@ -38,7 +38,7 @@ def test_healthy_run_is_measured_projected_and_writes_no_checkpoint(speed, tmp_p
 @pytest.mark.slow
 def test_slow_reader(speed, monkeypatch):
     read = Sample.read
-    monkeypatch.setattr("deepspeech_tf.data.pipeline.usable_cores", lambda: 1)
+    monkeypatch.setattr("deepspeech_tf.data.read_ahead.usable_cores", lambda: 1)
     monkeypatch.setattr(Sample, "read", lambda sample, rate: (time.sleep(0.06), read(sample, rate))[1])
     verdict = speed().out.split("Verdict:")[1]
     assert "waiting for input" in verdict
