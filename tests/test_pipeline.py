@@ -25,6 +25,7 @@ from deepspeech_tf.data.manifests.listing import read_listings
 from deepspeech_tf.data.manifests.sample import Sample
 from deepspeech_tf.data.pipeline import Draws, Pipeline
 from deepspeech_tf.data.read_ahead import read_ahead
+from deepspeech_tf.devices.machine import python_path
 from deepspeech_tf.errors import UserError
 
 FRAMES = np.sort(np.random.default_rng(0).integers(50, 800, 1003))
@@ -38,6 +39,11 @@ def opened(csv, folder=None, **options):
     config = Config.of(train_files=csv, **options)
     clips = check_corpus(read_listings(config.data), ENGLISH, config.features, config.data).sets[0]
     return clips, Pipeline(ModelSpec(config.model, config.features, ENGLISH), config.data, config.augmentation, folder)
+
+
+def run_script(script):
+    environment = {**os.environ, "PYTHONPATH": python_path()}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=120)
 
 
 def whole_batch(clips, pipeline, draws=None):
@@ -352,8 +358,7 @@ os.remove(clips.samples[1].path)
 with pytest.raises(UserError, match="no such file"):
     list(pipeline.batches(clips, [np.arange(2)] * 2, device="/CPU:1"))
 """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    result = run_script(script)
     assert result.returncode == 0, result.stderr
 
 
@@ -372,9 +377,7 @@ pipeline.load = slow_load
 batches = pipeline.batches(clips, [np.arange(2), np.arange(1), *[np.arange(2)] * 8])
 print(len(next(batches).lengths))
 """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", script]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    result = run_script(script)
     assert (result.returncode, result.stdout, result.stderr) == (0, "2\n", "")
 
 
